@@ -15,7 +15,7 @@ from typing import Any
 
 from .files import SHIPPED
 
-# %% ../nbs/interface/01_settings.ipynb #8aafe17f
+# %% ../nbs/interface/01_settings.ipynb #28515c19
 def _whole(text: str) -> int:
     if float(text) % 1:
         raise ValueError
@@ -36,7 +36,7 @@ TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["source", "model"], str),
     **dict.fromkeys(["classes", "dataset_size", "test_points", "validation", "seed", "models", "draws", "batch_size"], _whole),
     **dict.fromkeys(["centring_steps", "views", "shift", "micro_batch", "max_epochs", "patience", "image_size", "grid"], _whole),
-    **dict.fromkeys(["victim", "target"], _whole),
+    **dict.fromkeys(["patches", "victim", "target"], _whole),
     **dict.fromkeys(["noise_multiplier", "clip_norm", "learning_rate", "feature_scale", "ridge", "weight_decay", "blur"], float),
     **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2"], float),
     **dict.fromkeys(["stages", "partitions", "poisoned"], _several(_whole)),

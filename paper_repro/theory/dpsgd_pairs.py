@@ -26,7 +26,7 @@ from paper_repro.theory.losses import (
     regrid,
 )
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #b62a014a
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #ea10365e
 NEGLIGIBLE = 1e-17
 
 
@@ -61,7 +61,8 @@ class GaussianMixture:
         "The mass between neighbouring `x`, taken from the nearer tail so that small masses keep their digits."
         z = x - self.means[:, None]
         tail = np.copysign(ndtr(-np.abs(z)), -z)
-        return np.maximum(np.exp(self.log_weight) @ (np.diff(tail) + np.diff(np.signbit(z))), 0)
+        left = np.signbit(z)
+        return np.maximum(np.exp(self.log_weight) @ (tail[:, 1:] - tail[:, :-1] + (left[:, 1:] != left[:, :-1])), 0)
 
 
 def step_pair(q: float, sigma: float, additions: int, removals: int) -> tuple[GaussianMixture, GaussianMixture]:
@@ -119,8 +120,8 @@ def step_losses(q: float, sigma: float, additions: int, removals: int, steps: in
     edges[0], edges[-1] = (x[0] if low == loss[0] else edges[0]), (x[-1] if high == loss[-1] else edges[-1])
     return connect_dots(cell, clean.between(edges), attacked.between(edges), spacing)
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #ced270e4
-@lru_cache(maxsize=512)
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #1d78d5b7
+@lru_cache(maxsize=2048)
 def training_losses(q: float, sigma: float, steps: int, additions: int, removals: int) -> LossDistribution:
     "`steps` steps of DP-SGD under exactly this split. Errs toward a smaller radius."
     if additions + removals == 0:
@@ -128,4 +129,4 @@ def training_losses(q: float, sigma: float, steps: int, additions: int, removals
     if additions > removals:
         return training_losses(q, sigma, steps, removals, additions).opposite()
     total = power(step_losses(q, sigma, additions, removals, steps), steps)
-    return total if len(total.mass) <= 16 * GRID else regrid(total, total.width / (8 * GRID))
+    return total if len(total.mass) <= 8 * GRID else regrid(total, total.width / (8 * GRID))

@@ -19,7 +19,7 @@ from scipy import fft
 
 from .duality import Floats, Tradeoff, pair_tradeoff, sorted_tradeoff, symmetric_tradeoff
 
-# %% ../../nbs/theory/02_losses.ipynb #94e58122
+# %% ../../nbs/theory/02_losses.ipynb #d3fdf171
 LOSS_CAP = 36.0  # beyond this loss the smaller of the two masses is below 3e-16
 TAIL = 1e-12  # mass that one truncation may drop
 ROUNDING = 1e-13  # allowance for floating-point error, per operation and per composed step
@@ -51,7 +51,7 @@ class LossDistribution:
     def pair(self) -> Floats:
         "Two rows: the masses under the clean and under the attacked distribution."
         zero, damping = max(-self.start, 0), np.exp(-np.abs(self.loss))
-        rows = np.stack([self.mass, self.mass])
+        rows = np.array([self.mass, self.mass])
         rows[0, :zero] *= damping[:zero]
         rows[1, zero:] *= damping[zero:]
         return rows
@@ -180,31 +180,45 @@ def window(losses: LossDistribution, times: int) -> tuple[float, float]:
         ends.append(max(min(((times * log_mgf - np.log(TAIL)) / rate).min(), times * top), 0.0))
     return -ends[0], ends[1]
 
-# %% ../../nbs/theory/02_losses.ipynb #3f828201
+# %% ../../nbs/theory/02_losses.ipynb #146c48f1
+def _splitting_filter(spacing: float, stride: int, turns: Floats) -> np.ndarray:
+    "The transform of that kernel for the clean and the attacked masses, at frequencies of `turns` per grid point."
+    offset, cell = np.arange(1 - stride, stride), stride * spacing
+    upper = np.expm1(-(offset % stride) * spacing) / np.expm1(-cell)
+    clean = np.where(offset < 0, upper, 1 - upper)
+    return np.stack([clean, clean[::-1]]) @ np.exp(2j * np.pi * np.outer(offset, turns))
+
+
 def power(losses: LossDistribution, times: int) -> LossDistribution:
-    "The losses of `times` runs of one mechanism. Errs toward a smaller radius, and needs under 300 MB."
+    "The losses of `times` runs of one mechanism. Errs toward a smaller radius, and needs under 500 MB."
     if times == 1:
         return losses
     low, high = window(losses, times)
+    points = max((high - low) / losses.spacing, len(losses.mass))
     if high - low > MAX_GRID * losses.spacing:
         return convolve(power(convolve(losses, losses), times // 2), losses if times % 2 else INDISTINGUISHABLE)
-    start = int(np.floor(low / losses.spacing))
-    size = int(np.ceil(high / losses.spacing)) + 1 - start
-    length = fft.next_fast_len(max(size, len(losses.mass)), real=True)
-    spectrum = fft.rfft(losses.pair(), length)
-    alive = spectrum.real**2 + spectrum.imag**2 > 1e-22 ** (2 / times)
-    powered = np.zeros_like(spectrum)
-    powered[alive] = spectrum[alive] ** times
-    rows = np.roll(fft.irfft(powered, length), (times * losses.start - start) % length, axis=1)[:, :size]
-    slack = float(np.expm1(min(times * (losses.slack + ROUNDING), 1.0))) + 4 * TAIL
-    return _from_rows(rows, losses.spacing, start, slack)
+    stride = 2 ** int(np.log2(max(min(high - low, LOSS_CAP) / losses.spacing / (GRID // 2), 1)))
+    start = int(np.floor(low / losses.spacing / stride)) * stride
+    length = fft.next_fast_len(int(points / stride) + 4, real=True) * stride
 
-# %% ../../nbs/theory/02_losses.ipynb #2b6b7a5f
+    spectrum = fft.rfft(losses.pair(), length)
+    alive = 1 + np.flatnonzero((np.abs(spectrum) > 1e-22 ** (1 / times)).any(0)).max(initial=0)
+    while stride > 1 and 2 * alive * stride > length:
+        stride //= 2
+    shift = np.exp(-2j * np.pi * (np.arange(alive) * ((times * losses.start - start) % length) % length) / length)
+    powered = spectrum[:, :alive] ** times * shift * _splitting_filter(losses.spacing, stride, np.arange(alive) / length)
+    slack = float(np.expm1(min(times * (losses.slack + ROUNDING), 1.0))) + 4 * TAIL
+    return _from_rows(fft.irfft(powered, length // stride) / stride, losses.spacing * stride, start // stride, slack)
+
+# %% ../../nbs/theory/02_losses.ipynb #84cf87ad
+_regrid_again = lru_cache(maxsize=512)(regrid)  # neighbouring mixtures share most of their parts
+
+
 def mixture(weighted: Iterable[tuple[float, LossDistribution]]) -> LossDistribution:
     "Mix `(weight, losses)` parts. Weight left over counts as giving the attack away: errs toward a smaller radius."
     weights, parts = zip(*weighted)
     spacing = _spacing(max(map(_reach, parts)), GRID)
-    parts = tuple(regrid(part, spacing) for part in parts)
+    parts = tuple(_regrid_again(part, spacing) for part in parts)
     start = min(part.start for part in parts)
     mass = np.zeros(max(part.start + len(part.mass) for part in parts) - start)
     for weight, part in zip(weights, parts):

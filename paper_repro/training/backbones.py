@@ -97,7 +97,7 @@ class ResNetFeatures:
                 parts.append(normalize(adaptive_avg_pool2d(x.float(), self.grid).flatten(1).sqrt()) / 2**index)
         return normalize(torch.cat(parts, 1))
 
-# %% ../../nbs/training/03a_backbones.ipynb #f5a6c762
+# %% ../../nbs/training/03a_backbones.ipynb #76aee914
 @cache
 def _dino(pretrained: bool, image_size: int, precision: str, device: torch.device) -> nn.Module:
     return _create(DINO, pretrained, img_size=image_size).to(device, getattr(torch, precision))
@@ -105,9 +105,9 @@ def _dino(pretrained: bool, image_size: int, precision: str, device: torch.devic
 
 @dataclass(frozen=True, kw_only=True)
 class DinoFeatures:
-    "The class token of DINOv2-S. `image_size` should be a multiple of 14."
+    "The class token of DINOv2-S. Images are resized to `patches` by `patches` squares of 14 pixels."
 
-    image_size: int = 154
+    patches: int = 8
     blur: float = 0.0
     precision: str = "float32"
     pretrained: bool = True
@@ -115,5 +115,6 @@ class DinoFeatures:
     batch: ClassVar[int] = 20
 
     def __call__(self, images: Tensor) -> Tensor:
-        x = Prepare(self.image_size, self.blur)(images).to(getattr(torch, self.precision))
-        return normalize(_dino(self.pretrained, self.image_size, self.precision, images.device)(x).float())
+        size = 14 * whole("patches", self.patches, 1, 64)
+        x = Prepare(size, self.blur)(images).to(getattr(torch, self.precision))
+        return normalize(_dino(self.pretrained, size, self.precision, images.device)(x).float())

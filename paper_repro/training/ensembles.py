@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['record_noise', 'Ensemble']
 
-# %% ../../nbs/training/09_ensembles.ipynb #567e4746
+# %% ../../nbs/training/09_ensembles.ipynb #49781abf
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..theory.mechanisms import DPA, DPSGD, GaussianSmoothing, Mechanism, Smoothing, compose, parts_of, whole
-from .data import Data, fingerprint, pixels
-from .features import Encoder, Extractor, cached
+from .data import Data, pixels
+from .features import Encoder, Extractor
 from .independence import choose_device, reproducible
 from .partitions import assign
 from .tasks import Learner, PartitionLearner, Predict, PrivateLearner, Purpose, Task, stream
@@ -29,19 +29,19 @@ def record_noise(x: np.ndarray, identity: np.ndarray, noise: Smoothing, seed: in
         record += noise.sample(stream(seed, Purpose.RECORD_NOISE, *map(int, digest[2:])), record.shape)
     return noisy
 
-# %% ../../nbs/training/09_ensembles.ipynb #8d8d61f8
+# %% ../../nbs/training/09_ensembles.ipynb #86cd5fb8
 @dataclass(eq=False)
 class Ensemble:
     """Models trained on `data` under `mechanism`: one DP-SGD or DPA part, and at most one smoothing.
 
     DP-SGD takes a number of `models`, and can also vote at the earlier step counts `checkpoints`. DPA with test noise
-    takes `draws` for each partition.
+    takes `draws` for each partition. Several `features` are laid side by side.
     """
 
     data: Data
     mechanism: Mechanism
     learner: Learner
-    features: Extractor | None = None
+    features: Extractor | tuple[Extractor, ...] | None = None
     models: int = 1000
     draws: int = 1
     checkpoints: tuple[int, ...] = ()
@@ -85,17 +85,15 @@ class Ensemble:
         return self.training.input_sigma if isinstance(self.training, DPSGD) else 0.0
 
     @cached_property
-    def encoder(self) -> Encoder:
-        return Encoder(self.features, self.data.x_test.shape[1:], self.device)
+    def encoders(self) -> list[Encoder]:
+        extractors = self.features if isinstance(self.features, tuple) else (self.features,)
+        return [Encoder(extractor, self.data.x_test.shape[1:], self.device) for extractor in extractors]
 
     def encode(self, x: np.ndarray, workers: int = 1, keep: bool = True) -> np.ndarray:
-        "What the learner sees of the inputs `x`. Costly features are kept on disk."
+        "What the learner sees of the inputs `x`."
         if self.raw:
             return x
-        compute = partial(self.encoder, x, workers)
-        if keep and self.cache and getattr(self.features, "costly", False):
-            return cached(self.cache, f"{self.features!r} {self.encoder.device.type} {fingerprint(x)}", compute)
-        return compute()
+        return np.concatenate([encoder(x, workers, self.cache if keep else None) for encoder in self.encoders], axis=1)
 
     def prepare(self, workers: int = 1) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         "What all models share, computed once: training inputs, test inputs, and the partitions."

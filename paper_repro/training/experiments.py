@@ -29,9 +29,9 @@ from .runs import Executor, Run, default_workers, locally
 from .tasks import PrivateLearner
 from ..votes import Votes
 
-# %% ../../nbs/training/13_experiments.ipynb #2c00eb9c
+# %% ../../nbs/training/13_experiments.ipynb #c1757b63
 LEARNERS: dict[str, Any] = {"dpsgd-head": LinearHead, "dpsgd-network": PrivateNetwork, "dpa-head": RidgeHead, "dpa-network": PartitionNetwork}
-FEATURES: dict[str, Any] = {"resnet18": ResNetFeatures, "dinov2": DinoFeatures, "strokes": Strokes, "cosines": Cosines, "none": None}
+FEATURES: dict[str, Any] = {"resnet18": ResNetFeatures, "dinov2": DinoFeatures, "strokes": Strokes, "cosines": Cosines}
 
 
 class _Values(dict):
@@ -40,10 +40,11 @@ class _Values(dict):
     def __missing__(self, key: str) -> Any:
         raise ValueError(f"the experiment {self.get('name')} needs the setting {key!r}")
 
-    def pick(self, key: str, choices: Mapping[str, Any]) -> Any:
-        if self[key] not in choices:
-            raise ValueError(f"{key} must be one of {', '.join(choices)}, not {self[key]!r}")
-        return choices[self[key]]
+    def pick(self, key: str, choices: Mapping[str, Any]) -> list[Any]:
+        names = [name.strip() for name in self[key].split(",")]
+        if not set(names) <= set(choices):
+            raise ValueError(f"{key} must be among {', '.join(choices)}, not {self[key]!r}")
+        return [choices[name] for name in names]
 
     def fill(self, kind: Any, **extra: Any) -> Any:
         return kind(**{field.name: self[field.name] for field in fields(kind) if field.name in self}, **extra)
@@ -59,14 +60,14 @@ def _schedule(values: _Values) -> dict[int, float]:
 
 def _mechanism(values: _Values) -> Mechanism:
     training: Mechanism
-    if issubclass(values.pick("learner", LEARNERS), PrivateLearner):
+    if issubclass(values.pick("learner", LEARNERS)[0], PrivateLearner):
         steps, rate = max(_schedule(values)), values["batch_size"] / values["dataset_size"]
         training = DPSGD(sampling_rate=rate, noise_multiplier=values["noise_multiplier"], steps=steps, input_sigma=values.get("input_sigma", 0))
     else:
         training = DPA(partitions=values["partitions"])
     return compose(training, *([GaussianSmoothing(sigma=values["test_sigma"])] if values.get("test_sigma") else []))
 
-# %% ../../nbs/training/13_experiments.ipynb #12f00d5c
+# %% ../../nbs/training/13_experiments.ipynb #a3ac3d44
 _load = lru_cache(maxsize=2)(load_data)
 
 
@@ -95,13 +96,14 @@ def build_run(settings: Mapping[str, Any], place: Mapping[str, Any]) -> Run:
     values = _Values(settings)
     if "precision" in values:
         values["precision"] = choose_precision(values["precision"], choose_device(place["device"]))
-    mechanism, kind, features = _mechanism(values), values.pick("learner", LEARNERS), values.pick("features", FEATURES)
+    mechanism, kind = _mechanism(values), values.pick("learner", LEARNERS)[0]
+    features = None if values["features"] == "none" else tuple(map(values.fill, values.pick("features", FEATURES)))
     learner = values.fill(kind, **({"factory": _factory(values)} if kind.takes_images else {}))
     data, private = _data(values, place["downloads"]), isinstance(learner, PrivateLearner)
     if private and values["batch_size"] > len(data.x_train):
         raise ValueError(f"batch_size {values['batch_size']} is larger than the dataset's {len(data.x_train)} records")
     options = {"models": values["models"], "checkpoints": tuple(_schedule(values))} if private else {"draws": values.get("draws", 1)}
-    ensemble = Ensemble(data, mechanism, learner, features and values.fill(features), seed=values["seed"], device=place["device"], cache=place["cache"], **options)
+    ensemble = Ensemble(data, mechanism, learner, features, seed=values["seed"], device=place["device"], cache=place["cache"], **options)
     return Run(ensemble, {key: value for key, value in values.items() if key != "source"}, place["out"] / values["scale"])
 
 # %% ../../nbs/training/13_experiments.ipynb #42fb370b

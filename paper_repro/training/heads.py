@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Heads', 'LinearHead']
 
-# %% ../../nbs/training/05_heads.ipynb #2e1fce5e
+# %% ../../nbs/training/05_heads.ipynb #218f4df9
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, pairwise
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from ..theory.mechanisms import DPSGD, number, whole
 from .tasks import BLOCK, Predict, PrivateLearner, Task, noise_source, poisson_batches
@@ -51,7 +52,7 @@ class Heads:
         norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-12)
         return ((rows @ weight.T) / norm + (self.bias[model] - weight @ self.centre[model].T).T).argmax(1).cpu().numpy()
 
-# %% ../../nbs/training/05_heads.ipynb #c635b99f
+# %% ../../nbs/training/05_heads.ipynb #4763eb3c
 def _batches(tasks: Sequence[Task], rate: float, shape: tuple[int, int], deviation: float) -> Iterator[tuple[Tensor, Tensor]]:
     "For each step: record indices (models, width), with -1 as padding, and noise (models, *shape)."
     first = tasks[0]
@@ -63,13 +64,37 @@ def _batches(tasks: Sequence[Task], rate: float, shape: tuple[int, int], deviati
         chosen = np.full((len(tasks), BLOCK, max(sizes.max(), 1)), -1)
         chosen[np.arange(chosen.shape[2]) < sizes[..., None]] = np.concatenate([record for _, record in draws])
         for fill, rows in zip(sources, noise):
-            fill(rows)
-        noise *= deviation
+            fill(rows, deviation)
         indices = first.tensor(chosen)
         for step, width in enumerate(sizes.max(0).clip(1)):
             yield indices[:, step, :width], noise[:, step]
 
-# %% ../../nbs/training/05_heads.ipynb #0cfd3f63
+# %% ../../nbs/training/05_heads.ipynb #1cd359cf
+class _Table:
+    "The tasks' features at unit length: one copy if they share them, or else one each."
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        first, shared = tasks[0], all(task.x is tasks[0].x for task in tasks)
+        self.rows = first.tensor(np.empty((1 if shared else len(tasks), *first.x.shape), np.float16))
+        for rows, task in zip(self.rows, tasks):
+            for part, source in zip(rows.split(512), task.tensor(task.x).split(512)):
+                part.copy_(normalize(source))
+        self.offset = torch.arange(len(tasks), device=first.device)[:, None] * (0 if shared else len(first.x))
+        self.stored, self.single = self.rows.new_empty(0), self.rows.new_empty(0, dtype=torch.float32)
+
+    def gather(self, chosen: Tensor) -> Tensor:
+        "The rows for indices (models, width), valid until the next call."
+        index, width = (chosen.clamp_min(0) + self.offset).flatten(), self.rows.shape[2]
+        torch.index_select(self.rows.flatten(0, 1), 0, index, out=self.stored.resize_(len(index), width))
+        return self.single.resize_(len(index), width).copy_(self.stored).view(*chosen.shape, width)
+
+    def squared_distance(self, centre: Tensor) -> Tensor:
+        "From each model's centre to each record, rounded up."
+        parts = (part.float() for part in self.rows.split(512, dim=1))
+        partial_sums = torch.cat([x.square().sum(2) - 2 * (centre.view(len(x), -1, x.shape[2]) @ x.mT).flatten(0, 1) for x in parts], 1)
+        return (partial_sums + centre.square().sum(2)).clamp_min(0) + 2e-6
+
+# %% ../../nbs/training/05_heads.ipynb #ef263537
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(PrivateLearner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -85,39 +110,29 @@ class LinearHead(PrivateLearner):
     clip_norm: float = 1.0
 
     group: ClassVar[int] = 8
-    thread_safe: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for name in ("learning_rate", "feature_scale", "batch_size", "clip_norm"):
             number(name, getattr(self, name), above=True)
         whole("centring_steps", self.centring_steps)
 
+    def _centre(self, table: _Table, batches: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+        total = torch.zeros(len(table.offset), 1, table.rows.shape[2] + 1, device=table.rows.device)
+        for chosen, noise in batches:
+            share = (chosen[:, None] >= 0) * (0.999 * self.clip_norm / 2**0.5)  # stored rows may be 0.05% too long
+            total += torch.cat([share @ table.gather(chosen), share.sum(2, keepdim=True)], 2) + noise[:, :1]
+        features, count = total[..., :-1], total[..., -1:]
+        return features / torch.maximum(count, features.norm(dim=2, keepdim=True)).clamp_min(1e-12)
+
     def train(self, tasks: Sequence[Task], mechanism: DPSGD, stops: Sequence[int]) -> Iterator[list[Predict]]:
-        first, models = tasks[0], len(tasks)
-        (records, features), labels = first.x.shape, first.tensor(first.y)
-        shared = all(task.x is first.x for task in tasks)
-        table = normalize(first.tensor(first.x[None] if shared else np.stack([task.x for task in tasks])), dim=2)
-        offset = torch.arange(models, device=first.device)[:, None] * (0 if shared else records)
-        deviation = mechanism.noise_multiplier * self.clip_norm
-        batches = _batches(tasks, mechanism.sampling_rate, (first.classes, features + 1), deviation)
-
-        def gather(chosen: Tensor) -> Tensor:
-            return table.flatten(0, 1).index_select(0, (chosen.clamp_min(0) + offset).flatten()).view(models, -1, features)
-
-        done = min(self.centring_steps, stops[0] // 5)
-        total = table.new_zeros(models, 1, features + 1)
-        for _, (chosen, noise) in zip(range(done), batches):
-            share = (chosen[:, None] >= 0) * (self.clip_norm / 2**0.5)
-            total += torch.cat([share @ gather(chosen), share.sum(2, keepdim=True)], 2) + noise[:, :1]
-        centre = total[..., :-1] / torch.maximum(total[..., -1:], total[..., :-1].norm(dim=2, keepdim=True)).clamp_min(1e-12)
-
-        overlap = centre[:, 0] @ table[0].T if shared else (centre @ table.mT)[:, 0]
-        squared = (1 + centre.square().sum(2) - 2 * overlap).clamp_min(0)  # an upper bound for a zero vector too
-        length = torch.nn.functional.pad((self.feature_scale**2 * squared + 1).sqrt(), (1, 0), value=torch.inf)
-        heads = Heads(table.new_zeros(models, first.classes, features), table.new_zeros(models, first.classes, 1), centre, self.feature_scale)
-        for stop in stops:
-            for _, (chosen, noise) in zip(range(done, stop), batches):
-                lengths = length.gather(1, chosen + 1)[:, None]
-                heads.step(gather(chosen), labels[chosen][:, None], lengths, noise, self.clip_norm, self.learning_rate / self.batch_size)
-            done = stop
-            yield [partial(heads.predict, model) for model in range(models)]
+        table, labels, shape = _Table(tasks), tasks[0].tensor(tasks[0].y), (tasks[0].classes, tasks[0].x.shape[1])
+        deviation, rate = mechanism.noise_multiplier * self.clip_norm, self.learning_rate / self.batch_size
+        batches = _batches(tasks, mechanism.sampling_rate, (shape[0], shape[1] + 1), deviation)
+        centring = min(self.centring_steps, stops[0] // 5)
+        centre = self._centre(table, islice(batches, centring))
+        length = pad((self.feature_scale**2 * table.squared_distance(centre) + 1).sqrt(), (1, 0), value=torch.inf)
+        heads = Heads(centre.new_zeros(len(tasks), *shape), centre.new_zeros(len(tasks), shape[0], 1), centre, self.feature_scale)
+        for done, stop in pairwise([centring, *stops]):
+            for chosen, noise in islice(batches, stop - done):
+                heads.step(table.gather(chosen), labels[chosen][:, None], length.gather(1, chosen + 1)[:, None], noise, self.clip_norm, rate)
+            yield [partial(heads.predict, model) for model in range(len(tasks))]

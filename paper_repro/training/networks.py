@@ -63,16 +63,16 @@ def _predict(model: nn.Module, task: Task, points: np.ndarray) -> np.ndarray:
     batches = (task.tensor(pixels(points[start : start + 300])) for start in range(0, len(points), 300))
     return torch.cat([model(batch).argmax(1) for batch in batches]).cpu().numpy()
 
-# %% ../../nbs/training/08_networks.ipynb #3668dda6
+# %% ../../nbs/training/08_networks.ipynb #1d3bcb8b
 def _noisy(x: Tensor, task: Task, seeds: np.ndarray) -> Tensor:
     "`x` with fresh test-time noise, drawn from one seed for each row."
     if task.noise is None:
         return x
-    if isinstance(task.noise, GaussianSmoothing) and x.is_cuda:
+    if isinstance(task.noise, GaussianSmoothing):  # drawn on the device
         noise = torch.empty_like(x, memory_format=torch.contiguous_format)
         for row, seed in zip(noise, seeds):
-            noise_source(np.random.default_rng(seed), x.device)(row)
-        return x + task.noise.sigma * noise
+            noise_source(np.random.default_rng(seed), x.device)(row, task.noise.sigma)
+        return x + noise
     return x + task.tensor(np.stack([task.noise.sample(np.random.default_rng(seed), x.shape[1:]) for seed in seeds])).float()
 
 # %% ../../nbs/training/08_networks.ipynb #fc59326a
@@ -85,7 +85,7 @@ def augment(images: Tensor, moves: Tensor, shift: int) -> Tensor:
     record = torch.arange(len(images), device=images.device)[:, None, None, None]
     return padded[record, rows[..., None], columns[..., None, :]].permute(0, 1, 4, 2, 3)
 
-# %% ../../nbs/training/08_networks.ipynb #52420868
+# %% ../../nbs/training/08_networks.ipynb #57f70122
 @dataclass(frozen=True)
 class PrivateNetwork(PrivateLearner):
     """DP-SGD on every trainable parameter of the model that `factory` returns, with BatchNorm frozen.
@@ -137,8 +137,7 @@ class PrivateNetwork(PrivateLearner):
         for done, stop in zip([0, *stops], stops):
             for batch in islice(batches, stop - done):
                 for total in noise:
-                    fill(total.as_strided((total.numel(),), (1,)))
-                    total *= mechanism.noise_multiplier * self.clip_norm
+                    fill(total.as_strided((total.numel(),), (1,)), mechanism.noise_multiplier * self.clip_norm)
                 self.step(clipper, task, batch, noise)
             yield [partial(_predict, model, task)]
 

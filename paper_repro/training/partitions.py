@@ -25,7 +25,7 @@ def assign(data: Data, partitions: int) -> list[np.ndarray]:
     ends = np.cumsum(np.bincount(bucket, minlength=partitions))
     return np.split(data.order[np.argsort(bucket, kind="stable")], ends[:-1])
 
-# %% ../../nbs/training/06_partitions.ipynb #0c2de1b6
+# %% ../../nbs/training/06_partitions.ipynb #54a9c786
 @dataclass(frozen=True, kw_only=True)
 class RidgeHead(PartitionLearner):
     "Class-balanced ridge regression, centred inside the partition. `ridge` is relative to the features' spread."
@@ -33,7 +33,6 @@ class RidgeHead(PartitionLearner):
     ridge: float = 1.0
 
     group: ClassVar[int] = 50
-    thread_safe: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         number("ridge", self.ridge, 1e-9)

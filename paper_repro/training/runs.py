@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Executor', 'work', 'default_workers', 'locally', 'on_ray', 'Run']
 
-# %% ../../nbs/training/10_runs.ipynb #82874113
+# %% ../../nbs/training/10_runs.ipynb #80f4ce77
 import hashlib
 import json
 import os
@@ -20,13 +20,13 @@ from joblib import Parallel, cpu_count, delayed
 from tqdm import tqdm
 
 from .ensembles import Ensemble
-from .independence import choose_device, reproducible
+from .independence import choose_device
 from ..votes import Votes, load_votes, merge
 
 Result = tuple[range, np.ndarray, float]
 Executor = Callable[[Ensemble, Sequence[range], int], Iterator[Result]]
 
-# %% ../../nbs/training/10_runs.ipynb #b2314ade
+# %% ../../nbs/training/10_runs.ipynb #4a09e917
 def work(ensemble: Ensemble, group: range) -> Result:
     "One group's counts, and the seconds that they took."
     start = time.perf_counter()
@@ -40,10 +40,12 @@ def default_workers(ensemble: Ensemble) -> int:
 
 def locally(ensemble: Ensemble, groups: Sequence[range], workers: int) -> Iterator[Result]:
     "Compute `groups` on this machine."
-    backend = "threading" if ensemble.learner.thread_safe else "loky"
-    pool = Parallel(min(workers, len(groups)), backend=backend, return_as="generator_unordered", batch_size=1, mmap_mode="c")
-    with reproducible():
-        yield from pool(delayed(work)(ensemble, group) for group in groups)
+    if not ensemble.learner.takes_images:
+        yield (first := work(ensemble, groups[0]))
+        groups = groups[1:]
+        workers = workers if first[2] * len(groups) > 8 else 1
+    pool = Parallel(max(min(workers, len(groups)), 1), return_as="generator_unordered", batch_size=1, mmap_mode="c")
+    yield from pool(delayed(work)(ensemble, group) for group in groups)
 
 # %% ../../nbs/training/10_runs.ipynb #f631f1cc
 def on_ray(address: str) -> Executor:

@@ -34,7 +34,7 @@ def stream(seed: int, purpose: Purpose, *index: int) -> np.random.Generator:
     "A generator that is independent of every other combination of arguments."
     return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, *index))))
 
-# %% ../../nbs/training/04_tasks.ipynb #e67decb8
+# %% ../../nbs/training/04_tasks.ipynb #92eedf0c
 @dataclass(frozen=True, eq=False)
 class Task:
     "One model's records and random stream. `noise` is the test-time noise, for a learner that adds it itself."
@@ -56,7 +56,6 @@ class Learner:
 
     group: ClassVar[int] = 1  # models per unit of work
     takes_images: ClassVar[bool] = False  # otherwise it gets feature vectors
-    thread_safe: ClassVar[bool] = False  # otherwise each worker is a process
 
 
 class PrivateLearner(Learner):
@@ -87,16 +86,22 @@ def poisson_batches(rng: np.random.Generator, records: int, rate: float) -> tupl
     chosen = np.concatenate(heads[1:])
     return np.divmod(chosen[chosen < coins], records)
 
-# %% ../../nbs/training/04_tasks.ipynb #2c25ed60
-def noise_source(rng: np.random.Generator, device: torch.device) -> Callable[[Tensor], None]:
-    "A function that fills a contiguous float32 tensor with standard normal noise from a stream of its own."
+# %% ../../nbs/training/04_tasks.ipynb #d5556b95
+def noise_source(rng: np.random.Generator, device: torch.device) -> Callable[[Tensor, float], None]:
+    "A function that fills a contiguous float32 tensor with normal noise of a given deviation, from a stream of its own."
     (child,) = rng.spawn(1)
     generator = torch.Generator(device).manual_seed(int(child.integers(2**63)))
 
-    def fill(out: Tensor) -> None:
-        if device.type == "cpu":
-            child.standard_normal(dtype=np.float32, out=out.numpy())
-        else:
-            out.normal_(generator=generator)
+    def fill(out: Tensor, deviation: float) -> None:
+        if device.type != "cpu":
+            out.normal_(0, deviation, generator=generator)
+            return
+        for chunk in out.view(-1).split(2**16):
+            half = (len(chunk) + 1) // 2
+            length, angle = torch.from_numpy(child.bit_generator.random_raw(half).view(np.int32)).float().view(2, half)
+            length.abs_().add_(0.5).mul_(2.0**-31).log_().mul_(-2 * deviation**2).sqrt_()
+            angle.mul_(torch.pi * 2.0**-31)
+            torch.cos(angle, out=chunk[:half]).mul_(length)
+            torch.sin(angle[: len(chunk) - half], out=chunk[half:]).mul_(length[: len(chunk) - half])
 
     return fill

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: figures test lint export docs
+
+figures: .venv/.core
+	$(BIN)/paper-repro figures --out figures
+
+test: .venv/.dev
+	HF_HUB_OFFLINE=1 MPLBACKEND=Agg $(BIN)/nbdev-test --n-workers 2
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+export: .venv/.dev
+	$(BIN)/nbdev-export
+
+docs: .venv/.dev
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: https://quarto.org"; exit 1; }
+	$(BIN)/nbdev-docs
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | .venv/bin/python
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | .venv/bin/python
+	$(BIN)/pip install -e ".[dev]"
+	touch $@ .venv/.core

@@ -1,0 +1,41 @@
+import pytest
+from hypothesis import settings
+
+from paper_repro.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command in an empty folder, and give (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        try:
+            status = main([str(arg) for arg in args])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Assert that the command ends in one line that names `cause`, a non-zero exit and no output."""
+
+    def check(cause, *args):
+        status, out, err = cli(*args)
+        assert status != 0 and out == ""
+        assert len(err.splitlines()) == 1 and cause in err
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def digits():
+    from paper_repro.training.data import load_data
+
+    return load_data("digits")

@@ -1,0 +1,158 @@
+"""Runs that are split, killed or starved of disk must end in the same votes."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from paper_repro import load_votes
+from paper_repro.cli import main
+
+COMMAND = [sys.executable, "-c", "import sys; from paper_repro.cli import main; sys.exit(main())"]
+SETTINGS = """
+[smoke.heads]
+extends = smoke.mnist-joint-dpsgd
+models = 80
+[smoke.private]
+extends = digits, dpsgd-network
+model = tiny_model:build
+models = 8
+epochs = 1, 2
+views = 2
+shift = 1
+[smoke.partitioned]
+extends = digits, dpa-network
+model = tiny_model:build
+partitions = 6
+max_epochs = 3
+"""
+MODEL = """
+import os
+from pathlib import Path
+from torch import nn
+
+def build(classes):
+    order = Path(__file__).with_name("die")
+    if order.exists() and str(os.getpid()) != order.read_text() and list(order.parent.glob("ray/smoke/parts/private*/*.npz")):
+        order.unlink()
+        os.kill(os.getpid(), 9)
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(144, classes))
+"""
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A folder with settings, a user's model, and the votes of a serial run."""
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "settings.ini").write_text(SETTINGS)
+    (folder / "tiny_model.py").write_text(MODEL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setenv("PYTHONPATH", str(folder))
+        assert main(arguments(folder, "serial", "--workers", "1")) == 0
+        yield folder
+
+
+def arguments(project, out, *more, names=("heads", "private", "partitioned")):
+    return ["run", *names, "--scale", "smoke", "--settings", str(project / "settings.ini"), "--out", str(project / out), *more]
+
+
+def assert_same_votes(project, out, pattern="*.npz"):
+    expected = sorted((project / "serial" / "smoke").glob(pattern))
+    assert expected
+    for path in expected:
+        theirs, ours = load_votes(path), load_votes(project / out / "smoke" / path.name)
+        assert np.array_equal(theirs.counts, ours.counts) and theirs.identity() == ours.identity()
+
+
+def parts(project, out):
+    return {path: path.stat().st_mtime_ns for path in sorted((project / out).glob("smoke/parts/*/*.npz"))}
+
+
+def test_shards_and_worker_processes(project):
+    for shard, workers in [("2/3", "1"), ("0/3", "2"), ("1/3", "1")]:
+        assert not list((project / "shards").glob("smoke/*.npz"))
+        assert main(arguments(project, "shards", "--shard", shard, "--workers", workers)) == 0
+    assert_same_votes(project, "shards")
+
+
+def test_merging_by_hand(project, cli, refused):
+    files = sorted((project / "serial").glob("smoke/parts/heads*/*.npz"))
+    other = next((project / "serial").glob("smoke/parts/private*/*.npz"))
+    refused("more than once", "merge", *files, files[0], "--out", "all.npz")
+    refused("different runs", "merge", files[0], other, "--out", "all.npz")
+    assert not Path("all.npz").exists() and cli("merge", *files, "--out", "all.npz")[0] == 0
+    assert np.array_equal(load_votes("all.npz").counts, load_votes(project / "serial/smoke/heads.npz").counts)
+
+
+def test_a_killed_driver_resumes(project):
+    driver = subprocess.Popen(COMMAND + arguments(project, "killed", "--workers", "1"), stderr=subprocess.DEVNULL)
+    while len(parts(project, "killed")) < 4 and driver.poll() is None:
+        time.sleep(0.005)
+    driver.send_signal(signal.SIGKILL)
+    driver.wait()
+    saved = parts(project, "killed")
+    assert 4 <= len(saved) < len(parts(project, "serial"))
+    assert main(arguments(project, "killed", "--workers", "1")) == 0
+    assert_same_votes(project, "killed")
+    assert saved.items() <= parts(project, "killed").items()
+
+
+def test_a_full_disk_and_a_truncated_file_lose_nothing(project, cli, refused, monkeypatch):
+    command, real = arguments(project, "full", names=["heads"]), os.fsync
+
+    def fills_up(descriptor):
+        if len(parts(project, "full")) == 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fills_up)
+        status, _, err = cli(*command)
+    assert status == 1 and "No space left on device" in err.splitlines()[-1]
+    damaged, *intact = saved = parts(project, "full")
+    assert len(intact) == 2 and not list((project / "full").rglob("*.partial"))
+
+    damaged.write_bytes(damaged.read_bytes()[:300])
+    refused(damaged.name, *command)
+    damaged.unlink()
+    assert cli(*command)[0] == 0
+    assert_same_votes(project, "full", "heads.npz")
+    assert all(parts(project, "full")[path] == saved[path] for path in intact)
+
+
+def test_changed_settings_do_not_reuse_old_work(project, cli):
+    for seed in (0, 1):
+        assert cli(*arguments(project, "changed", "--set", f"seed={seed}", "--set", "models=8", names=["heads"]))[0] == 0
+    first, second = (load_votes(path) for path in parts(project, "changed"))
+    assert not np.array_equal(first.counts, second.counts)
+
+
+def test_two_ray_nodes_on_loopback_with_a_worker_killed(project, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Ray's switch for binding to loopback alone
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    # The dashboard process asks cloud metadata services where it runs, even with usage reporting off.
+    monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *args, **options: None)
+    node = {"num_cpus": 1, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        (project / "die").write_text(str(os.getpid()))
+        assert main(arguments(project, "ray", "--ray", cluster.address)) == 0
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"] * 2
+        assert not (project / "die").exists()
+    finally:
+        (project / "die").unlink(missing_ok=True)
+        ray.shutdown()
+        cluster.shutdown()
+    assert_same_votes(project, "ray")
