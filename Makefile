@@ -20,7 +20,11 @@ export: .venv/.dev
 
 docs: .venv/.dev
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: https://quarto.org"; exit 1; }
-	$(BIN)/nbdev-docs
+	$(BIN)/nbdev-proc-nbs
+	mkdir -p _proc/docs
+	for page in docs/*.md; do sed 's#](\.\./nbs/#](../#g' $$page > _proc/$$page; done
+	quarto render _proc --output-dir _docs
+	rm -rf _docs && mv _proc/_docs _docs
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

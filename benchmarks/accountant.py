@@ -31,7 +31,9 @@ def peer(radius):
     weights = binom.pmf(counts, radius, CIFAR.sampling_rate)
     kept = weights > 1e-17
     start = time.perf_counter()
-    step = pld.from_mixture_gaussian_mechanism(CIFAR.noise_multiplier, counts[kept], weights[kept] / weights[kept].sum())
+    step = pld.from_mixture_gaussian_mechanism(
+        CIFAR.noise_multiplier, counts[kept], weights[kept] / weights[kept].sum()
+    )
     step.self_compose(CIFAR.steps).get_delta_for_epsilon(1.0)
     return time.perf_counter() - start
 

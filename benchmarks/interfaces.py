@@ -38,7 +38,9 @@ def votes(points, classes):
 
 
 def command(*args):
-    subprocess.run([Path(sys.executable).with_name("paper-repro"), *map(str, args)], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [Path(sys.executable).with_name("paper-repro"), *map(str, args)], check=True, stdout=subprocess.DEVNULL
+    )
 
 
 def main():
@@ -46,7 +48,9 @@ def main():
     parser.add_argument("--slow", action="store_true", help="also time the figures and the smoke run")
     slow = parser.parse_args().slow
     timed("tradeoff, one split", tradeoff, TRAINING, additions=10, removals=20)
-    timed("tradeoff, a million steps", tradeoff, DPSGD(sampling_rate=1e-4, noise_multiplier=2, steps=10**6), additions=20)
+    timed(
+        "tradeoff, a million steps", tradeoff, DPSGD(sampling_rate=1e-4, noise_multiplier=2, steps=10**6), additions=20
+    )
     timed("certified_radius, one point", certified_radius, TRAINING, 0.99, 0.01)
     timed("certified_radius, one point near 2,000", certified_radius, LOUD, 0.99, 0.01)
     moved = compose(DPSGD(sampling_rate=0.004, noise_multiplier=2.5, steps=2000, input_sigma=0.2), NOISE)
@@ -64,7 +68,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for points in (100, 1_000_000):
             pd.DataFrame(counts[:points]).add_prefix("class ").to_csv(Path(folder, "votes.csv"), index=False)
-            timed(f"paper-repro certify, {points:,} CSV rows", command, "certify", Path(folder, "votes.csv"), "--partitions", 1000)
+            timed(
+                f"paper-repro certify, {points:,} CSV rows",
+                command,
+                "certify",
+                Path(folder, "votes.csv"),
+                "--partitions",
+                1000,
+            )
         if slow:
             timed("paper-repro figures", command, "figures", "--out", folder)
             timed("paper-repro run --scale smoke", command, "run", "--scale", "smoke", "--out", folder)

@@ -70,8 +70,9 @@ def compare(count, our_records, their_records, modes, repeats):
     seconds = per_record(ours(*batch(our_records)), our_records, repeats)
     peers = {mode: per_record(opacus(*batch(their_records), mode), their_records, repeats) for mode in modes}
     listed = ", ".join(f"Opacus {mode} {1000 * value:.1f} ms" for mode, value in peers.items())
-    print(f"{count} views, per record: paper_repro {1000 * seconds:.1f} ms, {listed}; ratio {min(peers.values()) / seconds:.1f}")
-    return min(peers.values()) / seconds
+    ratio = min(peers.values()) / seconds
+    print(f"{count} views, per record: paper_repro {1000 * seconds:.1f} ms, {listed}; ratio {ratio:.1f}")
+    return ratio
 
 
 def main():
@@ -80,7 +81,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"device: {torch.cuda.get_device_name() if DEVICE.type == 'cuda' else f'CPU, {torch.get_num_threads()} threads'}")
+    print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     compare(1, 64, 64, ("hooks", "ghost", "expanded weights"), args.repeats)
     # Ghost clipping cannot average over views. Hooks hold 45 MB for each view, which limits their batch.
     speedup = compare(args.views, 16, 8 if DEVICE.type == "cuda" else 1, ("hooks",), args.repeats)

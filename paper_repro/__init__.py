@@ -6,7 +6,7 @@
 __all__ = ['DPSGD', 'DPA', 'GaussianSmoothing', 'LaplaceSmoothing', 'compose', 'tradeoff', 'certified_radius', 'certify',
            'certified_accuracy', 'median_radius', 'plan', 'Votes', 'load_votes', 'plot_certified_accuracy']
 
-# %% ../nbs/interface/00_package.ipynb #766ea8c1
+# %% ../nbs/interface/00_package.ipynb #97dddd16
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -52,4 +52,19 @@ def __dir__() -> list[str]:
     return ["__version__", *(name for names in _HOMES.values() for name in names)]
 
 
-_all_ = ["DPSGD", "DPA", "GaussianSmoothing", "LaplaceSmoothing", "compose", "tradeoff", "certified_radius", "certify", "certified_accuracy", "median_radius", "plan", "Votes", "load_votes", "plot_certified_accuracy"]
+_all_ = [
+    "DPSGD",
+    "DPA",
+    "GaussianSmoothing",
+    "LaplaceSmoothing",
+    "compose",
+    "tradeoff",
+    "certified_radius",
+    "certify",
+    "certified_accuracy",
+    "median_radius",
+    "plan",
+    "Votes",
+    "load_votes",
+    "plot_certified_accuracy",
+]

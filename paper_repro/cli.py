@@ -19,7 +19,7 @@ from . import __version__
 if TYPE_CHECKING:
     from paper_repro.theory.mechanisms import Mechanism
 
-# %% ../nbs/interface/05_cli.ipynb #1437284e
+# %% ../nbs/interface/05_cli.ipynb #0aff8f80
 def _figures(args: Namespace) -> None:
     from paper_repro.figures.gallery import write_figures
 
@@ -36,7 +36,10 @@ def _run(args: Namespace) -> None:
     sources = dict(args.data)
     if unknown := set(sources) - {values.get("dataset") for values in sections.values()}:
         raise ValueError(f"--data names the dataset {unknown.pop()!r}, which the settings do not have")
-    chosen = [{**values, "source": sources[values["dataset"]]} if values.get("dataset") in sources else values for values in chosen]
+    chosen = [
+        {**values, "source": sources[values["dataset"]]} if values.get("dataset") in sources else values
+        for values in chosen
+    ]
 
     from paper_repro.training.experiments import run_experiments
     from paper_repro.training.runs import locally, on_ray
@@ -52,7 +55,7 @@ def _merge(args: Namespace) -> None:
     votes.save(args.out)
     print(f"{args.out}: {len(votes.models)} models")
 
-# %% ../nbs/interface/05_cli.ipynb #a3aacb91
+# %% ../nbs/interface/05_cli.ipynb #a721d129
 def _described(args: Namespace) -> "Mechanism | None":
     from paper_repro.theory.mechanisms import DPA, DPSGD, GaussianSmoothing, Mechanism, compose
 
@@ -85,7 +88,7 @@ def _plan(args: Namespace) -> None:
     wishes = {key: value for key, value in vars(args).items() if key != "action" and value is not None}
     print(plan(**wishes))
 
-# %% ../nbs/interface/05_cli.ipynb #ae54f083
+# %% ../nbs/interface/05_cli.ipynb #675bb6c2
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
@@ -110,7 +113,7 @@ def _positive(text: str) -> int:
         raise ArgumentTypeError(f"expected a positive whole number, not {text!r}")
     return int(text)
 
-# %% ../nbs/interface/05_cli.ipynb #c0614ca8
+# %% ../nbs/interface/05_cli.ipynb #70dfb7d1
 def _parser() -> ArgumentParser:
     parser = _Parser(prog="paper-repro", description="Certified robustness against poisoning and backdoor attacks.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -123,14 +126,38 @@ def _parser() -> ArgumentParser:
 
     add = command(_figures, "figures", "draw Figures 2-13, the attack and the frontier from votes").add_argument
     add("--out", type=Path, default=Path("figures"), metavar="DIR", help="where to write them (default: figures)")
-    add("--votes", type=Path, metavar="DIR", help="your own run's votes, such as runs/laptop (default: the shipped ones)")
+    add(
+        "--votes",
+        type=Path,
+        metavar="DIR",
+        help="your own run's votes, such as runs/laptop (default: the shipped ones)",
+    )
 
     add = command(_run, "run", "train ensembles and save their votes; resumes where it stopped").add_argument
     add("names", nargs="*", type=str.lower, help="experiments in settings.ini (default: all at this scale)")
     add("--scale", type=str.lower, help="smoke, laptop, reduced or paper")
-    add("--settings", type=Path, metavar="FILE", help="laid over the defaults (default: ./settings.ini, if there is one)")
-    add("--set", type=_assignment, action="append", default=[], metavar="KEY=VALUE", help="change a setting in every experiment")
-    add("--data", type=_assignment, action="append", default=[], metavar="DATASET=PATH", help="an .npz file or image folder")
+    add(
+        "--settings",
+        type=Path,
+        metavar="FILE",
+        help="laid over the defaults (default: ./settings.ini, if there is one)",
+    )
+    add(
+        "--set",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a setting in every experiment",
+    )
+    add(
+        "--data",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="DATASET=PATH",
+        help="an .npz file or image folder",
+    )
     add("--out", type=Path, metavar="DIR", help="votes go to DIR/SCALE")
     add("--device", help="auto, cpu or cuda")
     add("--workers", type=_positive, help="parallel workers (default: one for each core, or one for a GPU)")
@@ -168,7 +195,7 @@ def _parser() -> ArgumentParser:
     add("--batch-size", type=int, help="DP-SGD expected batch (default: 128, or the dataset if smaller)")
     return parser
 
-# %% ../nbs/interface/05_cli.ipynb #079d23da
+# %% ../nbs/interface/05_cli.ipynb #5cceb991
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the `paper-repro` command, and give its exit status."
     args = _parser().parse_args(argv)

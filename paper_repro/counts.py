@@ -25,9 +25,11 @@ from .votes import load_votes, name_classes
 
 Counts = tuple[np.ndarray, list[Any], np.ndarray | None]
 
-# %% ../nbs/interface/03_counts.ipynb #707d2a93
+# %% ../nbs/interface/03_counts.ipynb #17b65832
 MAX_BYTES = 10**9
-INDEX_NAMES = re.compile(r"|unnamed: \d+|#|index|idx|id|row|point|level_0|(test|point|row|sample|image)[ _]?(id|idx|index)")
+INDEX_NAMES = re.compile(
+    r"|unnamed: \d+|#|index|idx|id|row|point|level_0|(test|point|row|sample|image)[ _]?(id|idx|index)"
+)
 LABEL_NAMES = re.compile(r"labels?|true[ _]label|y_true")
 
 
@@ -35,46 +37,50 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", cell.strip(), re.IGNORECASE) is not None
 
 
-def _find_table(text: str) -> tuple[str, list[str], int]:
-    "The separator, the table's first row, and the number of lines above it."
+def _find_table(text: str) -> tuple[str, int, bool]:
+    "The separator, the number of lines above the table, and whether one of those had several cells."
     last = re.sub(r'"[^"]*"', "", text.rstrip(" \t\n,;").rpartition("\n")[2])
     separator = next((mark for mark in "\t;," if mark in last), ",")
     rows = csv.reader(StringIO(text[:5_000_000]), delimiter=separator, skipinitialspace=True)
-    above = 0
+    above, skipped_cells = 0, False
     for row in islice(rows, 1000):
-        cells = [cell.strip() for cell in row]
-        filled = [cell for cell in cells if cell]
-        if any(map(_is_number, filled)) or len(filled) > 1 and len(cells) > last.count(separator):
-            return separator, cells, above
-        above = rows.line_num
+        filled = [cell for cell in row if cell.strip()]
+        votes = len(row) > 1 and filled and all(map(_is_number, filled))
+        if votes or len(filled) > 1 and len(row) > last.count(separator):
+            return separator, above, skipped_cells
+        above, skipped_cells = rows.line_num, skipped_cells or len(filled) > 1
     raise ValueError("it holds no table with two or more columns, separated by commas, semicolons or tabs")
 
-# %% ../nbs/interface/03_counts.ipynb #c4e8b64f
+# %% ../nbs/interface/03_counts.ipynb #a4e1967e
 def _has_header(first: list[str], rest: pd.DataFrame) -> bool:
-    while first and not first[-1]:
-        first = first[:-1]
     numbers = [float(cell.replace(",", ".")) for cell in first if _is_number(cell)]
+    words = [cell.lower() for cell in first if not _is_number(cell)]
     counting = len(numbers) > 1 and numbers[0] in (0, 1) and bool(np.all(np.diff(numbers) == 1))
-    if len(numbers) < len(first):
-        words = [cell.lower() for cell in first if not _is_number(cell)]
-        named = all(INDEX_NAMES.fullmatch(word) or LABEL_NAMES.fullmatch(word) for word in words) and (any(words) or counting and not first[0])
-        missing = all(word in ("", "na", "nan", "n/a", "null") for word in words)
-        return named or not missing
-    if not counting:
-        return False
-    totals = set(rest.apply(pd.to_numeric, errors="coerce").sum(axis=1))
-    if len(totals) > 1:
-        raise ValueError(f"its first row, {','.join(first[:4])}..., could be class names or votes; give the classes names in a header")
-    return totals != {sum(numbers)}
+    named = [word for word in words if word not in ("", "na", "nan", "n/a", "null")]
+    if len(named) > len(numbers) or any(INDEX_NAMES.fullmatch(word) or LABEL_NAMES.fullmatch(word) for word in named):
+        return True
+    if words and not named:
+        return counting and words == [""] == first[:1]
+    totals = set(rest.head(1000).astype(str).apply(pd.to_numeric, errors="coerce").sum(axis=1))
+    stands_out = len(totals) == 1 and totals != {sum(numbers)}
+    if counting and (named or stands_out):
+        return True
+    if named or counting and len(totals) > 1 or stands_out and len(rest) > 1:
+        raise ValueError(
+            f"its first row, {','.join(first)[:40]}, could be a header or votes; name the classes in a header"
+        )
+    return False
 
-# %% ../nbs/interface/03_counts.ipynb #76556307
+# %% ../nbs/interface/03_counts.ipynb #a3e51799
 def _refuse_hidden_columns(counts: np.ndarray, classes: list[Any]) -> None:
     totals = counts.sum(1)
     if len(counts) > 1 and np.ptp(totals):
         for column in {0, counts.shape[1] - 1}:
             values = counts[:, column]
             if not np.ptp(totals - values) or np.all(np.diff(values) == 1):
-                raise ValueError(f"column {classes[column]!r} looks like a row index or labels, not votes; remove it, or name it index or label")
+                raise ValueError(
+                    f"column {classes[column]!r} looks like a row index or labels; if so, name it index or label"
+                )
 
 
 def _label_indices(labels: pd.Series, classes: list[Any]) -> np.ndarray:
@@ -90,38 +96,49 @@ def _label_indices(labels: pd.Series, classes: list[Any]) -> np.ndarray:
         known = {str(i): i for i in range(len(names))}
     found = np.array([known.get(value, known.get(value.lower(), -1)) for value in values])
     if (found < 0).any():
-        raise ValueError(f"the label {values[found.argmin()]!r} is neither a class column's name nor its position from 0")
+        raise ValueError(
+            f"the label {values[found.argmin()]!r} is neither a class column's name nor its position from 0"
+        )
     return found[codes]
 
 
 def _numbers(column: pd.Series, name: Any) -> np.ndarray:
     "A column of counts. `1.000` and `1,000` may be one or a thousand, and are refused."
-    codes, cells = pd.factorize(column.fillna(""))
-    cells = [cell.strip() for cell in cells]
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    cells = ["" if pd.isna(cell) else cell.strip() for cell in distinct]
     for position, cell in enumerate(cells):
         fault = "is missing" if not cell else "is not a number" if not _is_number(cell) else ""
         if fault or re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell):
-            row = int((codes == position).argmax()) + 1
-            raise ValueError(f"the count {cell!r} in data row {row}, column {name!r} {fault or 'is ambiguous; save it without separators'}")
+            row, fault = (codes == position).argmax() + 1, fault or "is ambiguous; save it without separators"
+            raise ValueError(f"the count {cell!r} in data row {row}, column {name!r} {fault}")
     return np.array([float(cell.replace(",", ".")) for cell in cells])[codes]
 
-# %% ../nbs/interface/03_counts.ipynb #77afae28
+# %% ../nbs/interface/03_counts.ipynb #8c56912e
 def _read_csv(path: Path) -> Counts:
     text = path.read_text("utf-8-sig")
-    separator, first, above = _find_table(text)
-    cells = pd.read_csv(StringIO(text), sep=separator, header=None, skiprows=above, dtype=object, na_values=[""], keep_default_na=False, skipinitialspace=True)
-    cells = cells.dropna(how="all").dropna(axis=1, how="all")
-    first = [first[column] for column in cells]
+    separator, above, skipped_cells = _find_table(text)
+    options: dict[str, Any] = {"dtype": object, "na_filter": False, "skipinitialspace": True}
+    cells = pd.read_csv(StringIO(text.split("\n", above)[-1]), sep=separator, header=None, **options).astype("category")
+    filled = cells.notna() & (cells != "")
+    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
+    first = [cell.strip() for cell in cells.iloc[0]]
     header = _has_header(first, cells.iloc[1:])
+    if skipped_cells and not header:
+        raise ValueError("its header has fewer columns than its rows")
     names: list[Any] = first if header else list(range(len(first)))
     cells = cells.iloc[int(header) :]
     if cells.empty:
         raise ValueError("it has no rows of votes")
-    roles = ["label" if LABEL_NAMES.fullmatch(key) else "index" if INDEX_NAMES.fullmatch(key) else "class" for key in (str(name).lower() for name in names)]
+    roles = [
+        "label" if LABEL_NAMES.fullmatch(key) else "index" if INDEX_NAMES.fullmatch(key) else "class"
+        for key in (str(name).lower() for name in names)
+    ]
     columns = [i for i, role in enumerate(roles) if role == "class"]
     classes = [names[i] for i in columns]
     if any(role == "index" for role in roles[min(columns, default=0) :]):
-        raise ValueError("a column after the first class has no name, or is named like an index; name it, or move it to the front")
+        raise ValueError(
+            "a column among the classes has no name, or that of an index; name it, or move it to the front"
+        )
     if len(set(classes)) < max(len(classes), 2) or roles.count("label") > 1:
         raise ValueError("it needs two or more class columns with different names, and at most one label column")
     counts = np.stack([_numbers(cells.iloc[:, i], names[i]) for i in columns], axis=1)
@@ -130,12 +147,13 @@ def _read_csv(path: Path) -> Counts:
 
 def _read_numpy(path: Path) -> Counts:
     loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(loaded, np.lib.npyio.NpzFile) and sum(item.file_size for item in loaded.zip.infolist()) > 9 * MAX_CELLS:  # type: ignore[union-attr]
+    members: list[zipfile.ZipInfo] = [] if isinstance(loaded, np.ndarray) else loaded.zip.infolist()
+    if sum(member.file_size for member in members) > 9 * MAX_CELLS:
         raise ValueError(f"it unpacks to more than the limit of {MAX_CELLS:,} counts")
     arrays = {"counts": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     labels = [arrays.pop(key) for key in list(arrays) if LABEL_NAMES.fullmatch(key.lower())]
     if len(arrays) != 1 and "counts" not in arrays:
-        raise ValueError("it must hold one array of counts, named counts if there are others, and optionally one named label")
+        raise ValueError("it holds several arrays, and none is named counts")
     counts = as_counts(arrays.get("counts", next(iter(arrays.values()))))
     classes = list(range(counts.shape[1]))
     if labels and labels[0].size != len(counts):
@@ -154,11 +172,15 @@ def read_counts(path: Path) -> Counts:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except (ValueError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it is damaged, or is not a NumPy file of numbers" if "pickle" in str(error) or not isinstance(error, (ValueError, csv.Error)) else error
+        cause = (
+            "it is damaged, or is not a NumPy file of numbers"
+            if "pickle" in str(error) or not isinstance(error, (ValueError, csv.Error))
+            else error
+        )
         raise ValueError(f"{path}: {cause}") from error
     return counts, classes, labels
 
-# %% ../nbs/interface/03_counts.ipynb #4980433e
+# %% ../nbs/interface/03_counts.ipynb #e2d5a908
 def _is_ours(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
@@ -169,15 +191,21 @@ def _is_ours(path: Path) -> bool:
         raise ValueError(f"{path} is damaged ({error})") from error
 
 
-def certify_file(path: Path, mechanism: Mechanism | None = None, alpha: float | None = None, **threat: float) -> pd.DataFrame:
+def certify_file(
+    path: Path, mechanism: Mechanism | None = None, alpha: float | None = None, **threat: float
+) -> pd.DataFrame:
     "Certificates for a votes file, or for a file of counts made under `mechanism`."
     alpha = ALPHA if alpha is None else alpha
     if _is_ours(path):
         votes = load_votes(path)
         if mechanism and set(compose(mechanism).parts) != set(votes.mechanism.parts):
-            raise ValueError(f"{path} was made under {votes.mechanism}, not {mechanism}; leave the mechanism's flags out")
+            raise ValueError(
+                f"{path} was made under {votes.mechanism}, not {mechanism}; leave the mechanism's flags out"
+            )
         return votes.certify(alpha, **threat)
     counts, classes, labels = read_counts(path)
     if mechanism is None:
-        raise ValueError("say how the votes were made: --partitions, or --sampling-rate, --noise-multiplier and --steps")
+        raise ValueError(
+            "say how the votes were made: --partitions, or --sampling-rate, --noise-multiplier and --steps"
+        )
     return name_classes(certify(counts, mechanism, alpha=alpha, **threat), classes, labels)

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['SHIPPED', 'replacing', 'write_bytes', 'to_csv', 'write_table']
 
-# %% ../nbs/interface/04_files.ipynb #9dbf1476
+# %% ../nbs/interface/04_files.ipynb #b3217f96
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
 import pandas as pd
 
-_PACKAGE = Path(__file__).parent if "__file__" in globals() else Path.cwd().parent
+_PACKAGE = Path(str(resources.files("paper_repro")))
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
-# %% ../nbs/interface/04_files.ipynb #8e58a22d
+# %% ../nbs/interface/04_files.ipynb #8f0fe9d0
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     "Open a file that takes the place of `path` once it is complete. On failure, `path` is untouched."
@@ -42,7 +43,7 @@ def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
 
-# %% ../nbs/interface/04_files.ipynb #0dd7a0da
+# %% ../nbs/interface/04_files.ipynb #637cdea6
 def to_csv(table: pd.DataFrame) -> str:
     "`table` as CSV in which no text can be taken for a formula."
     formula = r"^(?![+-]?\d+(?:\.\d+)?$)(?=[=+\-@\t\r])"

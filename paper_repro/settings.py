@@ -15,7 +15,7 @@ from typing import Any
 
 from .files import SHIPPED
 
-# %% ../nbs/interface/01_settings.ipynb #28515c19
+# %% ../nbs/interface/01_settings.ipynb #483b7b2e
 def _whole(text: str) -> int:
     if float(text) % 1:
         raise ValueError
@@ -30,14 +30,26 @@ def _yes_or_no(text: str) -> bool:
     return ConfigParser.BOOLEAN_STATES[text.lower()]
 
 
-RUN_TYPES: dict[str, Callable[[str], Any]] = {"scale": str.lower, "device": str.lower, "out": Path, "cache": Path, "downloads": Path}
+RUN_TYPES: dict[str, Callable[[str], Any]] = {
+    "scale": str.lower,
+    "device": str.lower,
+    "out": Path,
+    "cache": Path,
+    "downloads": Path,
+}
 TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(["dataset", "learner", "features", "precision"], str.lower),
     **dict.fromkeys(["source", "model"], str),
-    **dict.fromkeys(["classes", "dataset_size", "test_points", "validation", "seed", "models", "draws", "batch_size"], _whole),
-    **dict.fromkeys(["centring_steps", "views", "shift", "micro_batch", "max_epochs", "patience", "image_size", "grid"], _whole),
+    **dict.fromkeys(
+        ["classes", "dataset_size", "test_points", "validation", "seed", "models", "draws", "batch_size"], _whole
+    ),
+    **dict.fromkeys(
+        ["centring_steps", "views", "shift", "micro_batch", "max_epochs", "patience", "image_size", "grid"], _whole
+    ),
     **dict.fromkeys(["patches", "victim", "target"], _whole),
-    **dict.fromkeys(["noise_multiplier", "clip_norm", "learning_rate", "feature_scale", "ridge", "weight_decay", "blur"], float),
+    **dict.fromkeys(
+        ["noise_multiplier", "clip_norm", "learning_rate", "feature_scale", "ridge", "weight_decay", "blur"], float
+    ),
     **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2"], float),
     **dict.fromkeys(["stages", "partitions", "poisoned"], _several(_whole)),
     **dict.fromkeys(["flip", "pretrained"], _yes_or_no),
@@ -49,7 +61,9 @@ SWEEPS = ("partitions", "poisoned")
 
 def _unknown(what: str, name: str, known: Sequence[str]) -> ValueError:
     close = get_close_matches(name, known, 1)
-    return ValueError(f"unknown {what} {name!r}; " + (f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"))
+    return ValueError(
+        f"unknown {what} {name!r}; " + (f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}")
+    )
 
 
 def parse(section: str, key: str, text: str) -> Any:
@@ -62,7 +76,7 @@ def parse(section: str, key: str, text: str) -> Any:
     except (ValueError, KeyError):
         raise ValueError(f"[{section}] {key} = {text!r} is not a valid value") from None
 
-# %% ../nbs/interface/01_settings.ipynb #557848f8
+# %% ../nbs/interface/01_settings.ipynb #bc2d9a19
 Sections = dict[str, dict[str, Any]]
 
 
@@ -77,7 +91,9 @@ def _read(path: Path) -> Sections:
     names = {section.strip().lower(): section for section in parser.sections()}
     if len(names) < len(parser.sections()):
         raise ValueError(f"{path} has two sections whose names differ only in letter case")
-    return {name: {key: parse(name, key, text) for key, text in parser.items(section)} for name, section in names.items()}
+    return {
+        name: {key: parse(name, key, text) for key, text in parser.items(section)} for name, section in names.items()
+    }
 
 
 def read_settings(path: Path | None = None) -> Sections:
@@ -90,17 +106,22 @@ def read_settings(path: Path | None = None) -> Sections:
             raise _unknown("section", name, list(sections))
     return {name: {**sections.get(name, {}), **own.get(name, {})} for name in {**sections, **own}}
 
-# %% ../nbs/interface/01_settings.ipynb #f6f37f0e
+# %% ../nbs/interface/01_settings.ipynb #1353cd21
 def _flatten(sections: Sections, name: str, above: tuple[str, ...] = ()) -> dict[str, Any]:
     if name in above:
         raise ValueError(f"[{name}] extends itself")
     if name not in sections:
         raise _unknown("section", name, list(sections))
-    layers = [*(_flatten(sections, block, (*above, name)) for block in sections[name].get("extends", ())), sections[name]]
+    layers = [
+        *(_flatten(sections, block, (*above, name)) for block in sections[name].get("extends", ())),
+        sections[name],
+    ]
     return {key: value for layer in layers for key, value in layer.items() if key != "extends"}
 
 
-def experiments(sections: Sections, scale: str, names: Sequence[str] = (), overrides: Mapping[str, Any] | None = None) -> list[dict[str, Any]]:
+def experiments(
+    sections: Sections, scale: str, names: Sequence[str] = (), overrides: Mapping[str, Any] | None = None
+) -> list[dict[str, Any]]:
     "The settings of each ensemble at `scale`, or of those in `names`."
     scales = sorted({section.split(".")[0] for section in sections if "." in section})
     if scale not in scales:
@@ -113,7 +134,9 @@ def experiments(sections: Sections, scale: str, names: Sequence[str] = (), overr
             suffix = "".join(f"-{value}" for key, value in zip(sweeps, choice) if len(values[key]) > 1)
             known += [base, base + suffix]
             if not names or {base, base + suffix} & set(names):
-                found.append({"name": base + suffix, "family": base, "scale": scale, **values, **dict(zip(sweeps, choice))})
+                found.append(
+                    {"name": base + suffix, "family": base, "scale": scale, **values, **dict(zip(sweeps, choice))}
+                )
     for name in set(names) - set(known):
         raise _unknown(f"{scale} experiment", name, list(dict.fromkeys(known)))
     return found

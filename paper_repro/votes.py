@@ -23,7 +23,7 @@ from .theory.certification import certify
 from .theory.confidence import ALPHA, as_counts
 from .theory.mechanisms import DPA, Mechanism, from_record, parts_of, to_record
 
-# %% ../nbs/interface/02_votes.ipynb #85578a1c
+# %% ../nbs/interface/02_votes.ipynb #6fc393d7
 FORMAT = 1
 
 
@@ -60,10 +60,12 @@ class Votes:
         "The table of `certify`, with class names, and with `label` and `correct` where labels are known."
         for dpa in parts_of(self.mechanism, DPA):
             if len(self.models) != dpa.partitions:
-                raise ValueError(f"only {len(self.models)} of {dpa.partitions} partitions have voted; finish the run first")
+                raise ValueError(
+                    f"only {len(self.models)} of {dpa.partitions} partitions have voted; finish the run first"
+                )
         return name_classes(certify(self.counts, self.mechanism, alpha=alpha, **threat), self.classes, self.labels)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         "Write a compressed .npz of integer arrays and one JSON text, all or nothing."
         about = {name: getattr(self, name) for name in ("classes", "settings", "data", "seconds", "version")}
         text = json.dumps({"format": FORMAT, "mechanism": to_record(self.mechanism), **about})
@@ -79,7 +81,7 @@ def name_classes(table: pd.DataFrame, classes: Sequence[Any], labels: np.ndarray
     known = {} if labels is None else {"label": names[labels], "correct": table["prediction"] == labels}
     return table.assign(prediction=names[table["prediction"]], **known)
 
-# %% ../nbs/interface/02_votes.ipynb #5e66e591
+# %% ../nbs/interface/02_votes.ipynb #4eef9920
 class _NewerFormat(Exception):
     pass
 
@@ -94,7 +96,11 @@ def load_votes(path: str | Path) -> Votes:
             counts, models = as_counts(file["counts"]), file["models"].astype(np.int64)
             labels = file["labels"].astype(np.int64) if "labels" in file else None
         about.update(classes=tuple(about["classes"]), mechanism=from_record(about["mechanism"]))
-        if counts.shape[1] != len(about["classes"]) or labels is not None and (labels.shape != counts.shape[:1] or labels.max() >= counts.shape[1]):
+        if (
+            counts.shape[1] != len(about["classes"])
+            or labels is not None
+            and (labels.shape != counts.shape[:1] or labels.max() >= counts.shape[1])
+        ):
             raise ValueError("its arrays do not fit together")
         return Votes(counts, labels, models=models, **about)
     except _NewerFormat:
@@ -103,7 +109,7 @@ def load_votes(path: str | Path) -> Votes:
         cause = "it is not a NumPy archive" if "pickle" in str(error) else error
         raise ValueError(f"{path} is damaged or is not a votes file ({cause})") from error
 
-# %% ../nbs/interface/02_votes.ipynb #f9b2b1ff
+# %% ../nbs/interface/02_votes.ipynb #41e98592
 def merge(parts: Sequence[Votes]) -> Votes:
     "Add up votes of different models from one run."
     if not parts:

@@ -90,7 +90,13 @@ def test_dropped_binomial_terms_are_not_handed_to_the_rest():
 
 @pytest.mark.parametrize(
     ("q", "sigma", "steps", "changes"),
-    [(0.01, 1e-6, 1000, 3), (0.5, 1e-3, 10**6, 5), (1e-9, 0.3, 10**6, 1000), (1e-4, 1e12, 10**6, 1), (0.5, 1e6, 100, 10**5)],
+    [
+        (0.01, 1e-6, 1000, 3),
+        (0.5, 1e-3, 10**6, 5),
+        (1e-9, 0.3, 10**6, 1000),
+        (1e-4, 1e12, 10**6, 1),
+        (0.5, 1e6, 100, 10**5),
+    ],
 )
 def test_extreme_noise_stays_sound_and_small(q, sigma, steps, changes):
     tracemalloc.start()
@@ -110,7 +116,13 @@ def test_a_split_in_the_middle_can_decide_the_radius():
     found = certified_radius(mechanism, p1, p2)
     for R in np.unique(found)[::12]:
         held = [
-            np.all([radius.withstands(tradeoff(mechanism, additions=a, removals=size - a), p1, p2) for a in range(size + 1)], 0)
+            np.all(
+                [
+                    radius.withstands(tradeoff(mechanism, additions=a, removals=size - a), p1, p2)
+                    for a in range(size + 1)
+                ],
+                0,
+            )
             for size in (R, R + 1)
         ]
         assert held[0][found == R].all() and not held[1][found == R].any()

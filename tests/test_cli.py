@@ -57,7 +57,13 @@ def test_files_as_people_save_them(cli, content):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"index": False}, {"index": False, "header": False}, {"index": False, "header": False, "float_format": "%.18e"}]
+    "options",
+    [
+        {},
+        {"index": False},
+        {"index": False, "header": False},
+        {"index": False, "header": False, "float_format": "%.18e"},
+    ],
 )
 def test_unnamed_classes(cli, options):
     content = pd.DataFrame([[90.0, 10, 0], [20, 75, 5]], dtype=float).to_csv(**options)
@@ -77,7 +83,12 @@ def test_numpy_files(cli):
 def test_class_names_stay_text(cli):
     Path("votes.csv").write_text('=1+1,007,NA,"a,b"\n100,0,0,0\n0,100,0,0\n0,0,100,0\n0,0,0,100\n')
     out = cli("certify", "votes.csv", "--partitions", 100)[1]
-    assert pd.read_csv(StringIO(out), dtype=str, keep_default_na=False).prediction.tolist() == ["'=1+1", "007", "NA", "a,b"]
+    assert pd.read_csv(StringIO(out), dtype=str, keep_default_na=False).prediction.tolist() == [
+        "'=1+1",
+        "007",
+        "NA",
+        "a,b",
+    ]
 
 
 def test_dpsgd_flags_and_a_plot(cli):
@@ -85,7 +96,10 @@ def test_dpsgd_flags_and_a_plot(cli):
     flags = ["--sampling-rate", 0.01, "--noise-multiplier", 3, "--steps", 100, "--sigma", 0.25, "--test-l2", 0.1]
     table = pd.read_csv(StringIO(cli("certify", "votes.csv", *flags, "--plot", "plot.png")[1]))
     mechanism = compose(DPSGD(sampling_rate=0.01, noise_multiplier=3, steps=100), GaussianSmoothing(sigma=0.25))
-    assert table.radius.tolist() == certify([[90, 10, 0], [20, 75, 5], [0, 0, 100]], mechanism, test_l2=0.1).radius.tolist()
+    assert (
+        table.radius.tolist()
+        == certify([[90, 10, 0], [20, 75, 5], [0, 0, 100]], mechanism, test_l2=0.1).radius.tolist()
+    )
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -107,9 +121,12 @@ def test_too_few_models_says_how_many(cli):
         ("NaN,90,10\n50,25,25\n", "not a number"),
         ("a,b\n90,ten\n", "not a number"),
         ("a,b\n90,9\n", "add up to 99"),
-        ("a,b\n90,10,5\n", "votes.csv"),
+        ("a,b\n90,5,5\n", "fewer columns"),
+        ("a,b,c\n90,10\n50,25,25\n", "missing"),
+        ("9O,10,0\n50,25,25\n", "header or votes"),
+        ("3,7\n90,10\n50,50\n", "header or votes"),
         ("n,a,b\n0,90,10\n1,50,50\n", "row index"),
-        ("0,90,10\n1,50,50\n", "row index"),
+        ("0,90,10\n1,50,50\n2,9,91\n", "row index"),
         ("90,10,cat\n50,50,dog\n", "header"),
         ("a,a\n90,10\n", "different names"),
         ("a,b,label\n90,10,c\n", "label 'c'"),
@@ -138,7 +155,12 @@ def test_bad_flags(refused):
 
 def test_corrupt_and_newer_votes(refused):
     content = STORED.read_bytes()
-    for name, damaged in {"cut": content[:-50], "flipped": content[:2000] + bytes(9) + content[2009:], "empty": b"", "text": b"hello"}.items():
+    for name, damaged in {
+        "cut": content[:-50],
+        "flipped": content[:2000] + bytes(9) + content[2009:],
+        "empty": b"",
+        "text": b"hello",
+    }.items():
         Path(f"{name}.npz").write_bytes(damaged)
         refused("damaged", "certify", f"{name}.npz")
     arrays = dict(np.load(STORED))
@@ -151,7 +173,9 @@ def test_corrupt_and_newer_votes(refused):
 
 def test_format_1_still_opens():
     votes = load_votes(Path(__file__).parent / "data" / "format1.npz")
-    assert votes.mechanism == compose(DPSGD(sampling_rate=0.02, noise_multiplier=3, steps=400), GaussianSmoothing(sigma=0.25))
+    assert votes.mechanism == compose(
+        DPSGD(sampling_rate=0.02, noise_multiplier=3, steps=400), GaussianSmoothing(sigma=0.25)
+    )
     assert votes.counts.shape == (297, 10) and set(votes.counts.sum(1)) == {48} and len(votes.labels) == 297
     assert (votes.version, votes.settings["seed"], votes.data["train_size"]) == ("0.1.0", 0, 1500)
 
@@ -177,7 +201,13 @@ def test_bad_settings(refused, settings, cause):
 
 @pytest.mark.parametrize(("scale", "shift", "cause"), [(255, 0, "0-255"), (4, -1, "normalised"), (np.nan, 0, "NaN")])
 def test_bad_images(refused, digits, scale, shift, cause):
-    np.savez("data.npz", x_train=digits.x_train * scale + shift, y_train=digits.y_train, x_test=digits.x_test, y_test=digits.y_test)
+    np.savez(
+        "data.npz",
+        x_train=digits.x_train * scale + shift,
+        y_train=digits.y_train,
+        x_test=digits.x_test,
+        y_test=digits.y_test,
+    )
     refused(cause, "run", "mnist-dpa", "--scale", "smoke", "--data", f"digits={Path('data.npz').resolve()}")
 
 
@@ -197,7 +227,9 @@ def without_torch(*args):
 def test_the_committed_figures_come_from_the_shipped_votes_without_torch(tmp_path):
     result = without_torch("figures", "--out", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(path.name for path in (SHIPPED / "figures").iterdir())
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
+        path.name for path in (SHIPPED / "figures").iterdir()
+    )
     for path in tmp_path.glob("*.csv"):
         pd.testing.assert_frame_equal(pd.read_csv(path), pd.read_csv(SHIPPED / "figures" / path.name), atol=2e-3)
 

@@ -74,7 +74,9 @@ def test_choosing_the_top_class_is_paid_for(classes):
     counts = np.random.default_rng(0).multinomial(200, np.full(classes, 1 / classes), size=20_000)
     table = certify(counts, NOISE, alpha=ALPHA)
     assert ((table.p1 > 1 / classes) | (table.p2 < 1 / classes)).mean() <= ALPHA
-    assert certify([[200] + [0] * (classes - 1)], NOISE, alpha=ALPHA).p1[0] == pytest.approx((ALPHA / 2 / classes) ** (1 / 200))
+    assert certify([[200] + [0] * (classes - 1)], NOISE, alpha=ALPHA).p1[0] == pytest.approx(
+        (ALPHA / 2 / classes) ** (1 / 200)
+    )
 
 
 def test_plain_dpa_votes_are_exact():

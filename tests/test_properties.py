@@ -18,7 +18,9 @@ def scales(low, high):
 private = st.builds(DPSGD, sampling_rate=scales(1e-3, 1), noise_multiplier=scales(0.05, 50), steps=st.integers(1, 2000))
 training = private | st.builds(DPA, partitions=st.integers(1, 300))
 noise = st.builds(GaussianSmoothing, sigma=scales(0.05, 2)) | st.builds(LaplaceSmoothing, scale=scales(0.05, 2))
-threats = st.fixed_dictionaries({"additions": st.integers(0, 30), "removals": st.integers(0, 30), "test_l1": st.floats(0, 1)})
+threats = st.fixed_dictionaries(
+    {"additions": st.integers(0, 30), "removals": st.integers(0, 30), "test_l1": st.floats(0, 1)}
+)
 vectors = st.lists(scales(0.01, 1), min_size=5, max_size=5).map(lambda weights: np.divide(weights, sum(weights)))
 
 
@@ -31,11 +33,17 @@ def test_every_tradeoff_is_valid(training, noise, threat):
 
 @given(training, noise, threats, st.sampled_from(["additions", "removals", "test_l1"]))
 def test_tradeoffs_fall_as_the_threat_grows(training, noise, threat, grown):
-    small, large = (tradeoff(compose(training, noise), **t)(ALPHAS[1:]) for t in (threat, {**threat, grown: threat[grown] + 1}))
+    small, large = (
+        tradeoff(compose(training, noise), **t)(ALPHAS[1:]) for t in (threat, {**threat, grown: threat[grown] + 1})
+    )
     assert np.all(large <= small + 5e-4)
 
 
-@given(st.sampled_from([DPA(partitions=200), DPSGD(sampling_rate=0.01, noise_multiplier=2, steps=400)]), st.floats(0.5, 0.99), st.floats(0, 0.5))
+@given(
+    st.sampled_from([DPA(partitions=200), DPSGD(sampling_rate=0.01, noise_multiplier=2, steps=400)]),
+    st.floats(0.5, 0.99),
+    st.floats(0, 0.5),
+)
 def test_radii_fall_as_the_threat_grows_or_the_votes_weaken(training, p1, trigger):
     mechanism = compose(training, GaussianSmoothing(sigma=0.25))
     radii = [certified_radius(mechanism, [p1, p1 - 0.05], 1 - p1, test_l2=size) for size in (trigger, trigger + 0.1)]

@@ -39,7 +39,8 @@ from torch import nn
 
 def build(classes):
     order = Path(__file__).with_name("die")
-    if order.exists() and str(os.getpid()) != order.read_text() and list(order.parent.glob("ray/smoke/parts/private*/*.npz")):
+    halfway = list(order.parent.glob("ray/smoke/parts/private*/*.npz"))
+    if halfway and order.exists() and str(os.getpid()) != order.read_text():
         order.unlink()
         os.kill(os.getpid(), 9)
     return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(144, classes))
@@ -60,7 +61,17 @@ def project(tmp_path_factory):
 
 
 def arguments(project, out, *more, names=("heads", "private", "partitioned")):
-    return ["run", *names, "--scale", "smoke", "--settings", str(project / "settings.ini"), "--out", str(project / out), *more]
+    return [
+        "run",
+        *names,
+        "--scale",
+        "smoke",
+        "--settings",
+        str(project / "settings.ini"),
+        "--out",
+        str(project / out),
+        *more,
+    ]
 
 
 def assert_same_votes(project, out, pattern="*.npz"):
@@ -129,7 +140,9 @@ def test_a_full_disk_and_a_truncated_file_lose_nothing(project, cli, refused, mo
 
 def test_changed_settings_do_not_reuse_old_work(project, cli):
     for seed in (0, 1):
-        assert cli(*arguments(project, "changed", "--set", f"seed={seed}", "--set", "models=8", names=["heads"]))[0] == 0
+        assert (
+            cli(*arguments(project, "changed", "--set", f"seed={seed}", "--set", "models=8", names=["heads"]))[0] == 0
+        )
     first, second = (load_votes(path) for path in parts(project, "changed"))
     assert not np.array_equal(first.counts, second.counts)
 

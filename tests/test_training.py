@@ -99,7 +99,10 @@ def test_models_share_neither_batches_nor_noise_and_no_batch_is_cut(digits):
 
 def test_a_model_does_not_depend_on_its_group(digits):
     mechanism, x, y = DPSGD(sampling_rate=0.05, noise_multiplier=2, steps=50), digits.x_train, digits.y_train
-    together, alone = weights(LinearHead(), x, y, mechanism, models=(0, 1, 2)), weights(LinearHead(), x, y, mechanism, models=(2,))
+    together, alone = (
+        weights(LinearHead(), x, y, mechanism, models=(0, 1, 2)),
+        weights(LinearHead(), x, y, mechanism, models=(2,)),
+    )
     torch.testing.assert_close(together[2:], alone)
 
 
@@ -108,9 +111,18 @@ def test_the_mechanism_does_not_follow_the_data(tmp_path, digits):
     from paper_repro.training.experiments import build_run
 
     sections, kept = read_settings(), digits.y_train < 9
-    np.savez(tmp_path / "few.npz", x_train=digits.x_train[kept], y_train=digits.y_train[kept], x_test=digits.x_test, y_test=digits.y_test)
+    np.savez(
+        tmp_path / "few.npz",
+        x_train=digits.x_train[kept],
+        y_train=digits.y_train[kept],
+        x_test=digits.x_test,
+        y_test=digits.y_test,
+    )
     (settings,) = experiments(sections, "smoke", ["mnist-dpsgd"])
-    full, few = (build_run({**settings, "source": source}, {**sections["run"], "out": tmp_path}).ensemble for source in ("digits", str(tmp_path / "few.npz")))
+    full, few = (
+        build_run({**settings, "source": source}, {**sections["run"], "out": tmp_path}).ensemble
+        for source in ("digits", str(tmp_path / "few.npz"))
+    )
     assert (full.mechanism, full.learner, full.data.classes) == (few.mechanism, few.learner, few.data.classes)
 
 
@@ -135,7 +147,9 @@ def test_a_resnet_step_with_views_equals_opacus_and_a_plain_loop(device, monkeyp
 
     totals = [n.clone() for n in noise]
     for record, label in zip(batch, labels):
-        per_view = [torch.autograd.grad(cross_entropy(plain(view[None]), label[None]), trainable(plain)) for view in record]
+        per_view = [
+            torch.autograd.grad(cross_entropy(plain(view[None]), label[None]), trainable(plain)) for view in record
+        ]
         mean = [torch.stack(gradients).mean(0) for gradients in zip(*per_view)]
         norm = torch.stack([g.square().sum() for g in mean]).sum().sqrt()
         totals = [total + g * min(1, 0.7 / norm) for total, g in zip(totals, mean)]
@@ -146,9 +160,13 @@ def test_a_resnet_step_with_views_equals_opacus_and_a_plain_loop(device, monkeyp
         if hasattr(layer, "downsample"):  # Opacus's hooks do not allow the blocks' in-place additions
             layer.bn2.register_forward_hook(lambda layer, inputs, output: output.clone())
     reference[0].register_forward_hook(lambda layer, inputs, output: output.contiguous())  # nor channels-last inputs
-    optimizer = DPOptimizer(torch.optim.SGD(trainable(reference), rate), noise_multiplier=0, max_grad_norm=0.7, expected_batch_size=4)
+    optimizer = DPOptimizer(
+        torch.optim.SGD(trainable(reference), rate), noise_multiplier=0, max_grad_norm=0.7, expected_batch_size=4
+    )
     wrapped = GradSampleModule(reference, loss_reduction="sum", strict=False)
-    cross_entropy(wrapped(batch.flatten(0, 1).requires_grad_()), labels.repeat_interleave(views), reduction="sum").backward()
+    cross_entropy(
+        wrapped(batch.flatten(0, 1).requires_grad_()), labels.repeat_interleave(views), reduction="sum"
+    ).backward()
     for parameter in trainable(reference):
         parameter.grad_sample = parameter.grad_sample.unflatten(0, (3, views)).mean(1)
     optimizer.step()
@@ -179,11 +197,15 @@ def test_a_record_that_overflows_adds_nothing():
 
 
 def batch_norm_network():
-    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 10))
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(0.1), nn.Flatten(), nn.Linear(144, 10)
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("learner", [RidgeHead(), PartitionNetwork(batch_norm_network, max_epochs=3)], ids=["ridge", "network"])
+@pytest.mark.parametrize(
+    "learner", [RidgeHead(), PartitionNetwork(batch_norm_network, max_epochs=3)], ids=["ridge", "network"]
+)
 def test_dpa_ignores_order_and_one_record_changes_one_model(learner, device, digits):
     def votes(x, y):
         mechanism = compose(DPA(partitions=4), GaussianSmoothing(sigma=0.3))
@@ -211,7 +233,9 @@ def test_noise_is_added_in_pixel_space_before_the_features(digits):
         return batch.repeat(1, 3, 1, 1)
 
     grey = make_data((digits.x_train[:64], digits.y_train[:64]), np.full((64, 8, 8), 255, np.uint8), 10)
-    Ensemble(grey, compose(DPA(partitions=1), GaussianSmoothing(sigma=0.25)), RidgeHead(), features, device="cpu").vote(range(1))
+    Ensemble(grey, compose(DPA(partitions=1), GaussianSmoothing(sigma=0.25)), RidgeHead(), features, device="cpu").vote(
+        range(1)
+    )
     assert seen[-1].shape == (64, 1, 8, 8)
     assert seen[-1].mean() == pytest.approx(1, abs=0.02) and seen[-1].std() == pytest.approx(0.25, abs=0.01)
 
@@ -238,7 +262,9 @@ def test_heads_learn_on_built_in_features_and_repeat_exactly(device, digits):
     from paper_repro.training.features import Strokes
 
     mechanism = DPSGD(sampling_rate=0.08, noise_multiplier=1, steps=200)
-    first, second = (Ensemble(digits, mechanism, LinearHead(), Strokes(), models=4, device=device).vote(range(4)) for _ in range(2))
+    first, second = (
+        Ensemble(digits, mechanism, LinearHead(), Strokes(), models=4, device=device).vote(range(4)) for _ in range(2)
+    )
     assert np.array_equal(first, second) and (first[0].argmax(1) == digits.y_test).mean() > 0.7
 
 
@@ -251,5 +277,9 @@ def test_torchvision_datasets_are_read(name, monkeypatch):
     from paper_repro.training.data import load_data
 
     images = torch.zeros(4, 28, 28, dtype=torch.uint8) if name == "mnist" else np.zeros((4, 32, 32, 3), np.uint8)
-    monkeypatch.setattr(torchvision.datasets, name.upper(), lambda root, train, download: SimpleNamespace(data=images, targets=[0, 1, 2, 9]))
+    monkeypatch.setattr(
+        torchvision.datasets,
+        name.upper(),
+        lambda root, train, download: SimpleNamespace(data=images, targets=[0, 1, 2, 9]),
+    )
     assert load_data(name).x_train.shape == {"mnist": (4, 1, 28, 28), "cifar10": (4, 3, 32, 32)}[name]

@@ -14,7 +14,7 @@ from .curves import Shelf, dataset_name, defence_name, model_name
 from .style import PALETTE, STYLE, Plot, panels
 from ..votes import Votes
 
-# %% ../../nbs/figures/06_attack.ipynb #475f0d04
+# %% ../../nbs/figures/06_attack.ipynb #1afe7f3a
 def attack_table(runs: list[Votes]) -> pd.DataFrame:
     "For one defender, and each budget: what was certified beforehand, and what the attack did."
     settings, half = runs[0].settings, len(runs[0].counts) // 2
@@ -45,17 +45,41 @@ def attack_figure(shelf: Shelf) -> Plot:
     defenders = [shelf.all(f"attack-{name}") for name in ("undefended", "dpa", "dpsgd")]
     first, tables = defenders[2][0], [attack_table(runs) for runs in defenders]
     settings = first.settings
-    title = f"A backdoor from {settings['victim']} to {settings['target']} on {dataset_name(first)}, trigger length {settings['trigger_l2']:g}"
-    note = f"{settings['scale']} scale: {model_name(first)}; {len(first.models)} DP-SGD models; test noise σ = {settings['test_sigma']:g}; {len(first.counts) // 2:,} test points"
+    title = "A backdoor from {victim} to {target} on {0}, trigger {trigger_l2:g}".format(
+        dataset_name(first), **settings
+    )
+    note = "{scale} scale: {0}; {models} DP-SGD models; test noise σ = {test_sigma:g}; {1:,} test points".format(
+        model_name(first), len(first.counts) // 2, **settings
+    )
     figure, axes = panels(3, (9, 3.4), title, note)
     for ax, table in zip(axes, tables):
-        ax.plot("poisoned", "accuracy_without_trigger", "s-", data=table, color="0.6", ms=3, lw=1, label="Without the trigger")
-        ax.plot("poisoned", "accuracy_after_attack", "o-", data=table, color=PALETTE[3], ms=4, label="After the attack")
+        ax.plot(
+            table["poisoned"],
+            table["accuracy_without_trigger"],
+            "s-",
+            color="0.6",
+            ms=3,
+            lw=1,
+            label="Without the trigger",
+        )
+        ax.plot(
+            table["poisoned"], table["accuracy_after_attack"], "o-", color=PALETTE[3], ms=4, label="After the attack"
+        )
         ax.fill_between(table["poisoned"], table["certified_accuracy"], step="pre", color=PALETTE[0], alpha=0.2, lw=0)
-        ax.plot("poisoned", "certified_accuracy", "^", data=table, color=PALETTE[0], ms=5, label="Certified beforehand", clip_on=False)
+        ax.plot(
+            table["poisoned"],
+            table["certified_accuracy"],
+            "^",
+            color=PALETTE[0],
+            ms=5,
+            label="Certified beforehand",
+            clip_on=False,
+        )
         ax.set_xscale("symlog", linthresh=10, linscale=0.4)
         ax.xaxis.set_major_formatter("{x:g}")
-        ax.set(title=table["method"][0], xlabel="Poisoned records", ylim=(0, 1.02), xlim=(0, 1.2 * table["poisoned"].max()))
+        ax.set(
+            title=table["method"][0], xlabel="Poisoned records", ylim=(0, 1.02), xlim=(0, 1.2 * table["poisoned"].max())
+        )
     axes[0].set_ylabel("Accuracy on the victim class")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return Plot(figure, pd.concat(tables, ignore_index=True))

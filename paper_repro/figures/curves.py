@@ -24,7 +24,7 @@ from ..theory.confidence import ALPHA
 from ..theory.mechanisms import DPA, DPSGD, Mechanism, parts_of
 from ..votes import Votes, load_votes
 
-# %% ../../nbs/figures/01_curves.ipynb #dd5395c0
+# %% ../../nbs/figures/01_curves.ipynb #c674e314
 class MissingVotes(ValueError):
     "A figure needs an experiment that has not been run."
 
@@ -51,7 +51,10 @@ class Shelf:
         found = [votes for votes in self.votes if votes.settings.get("family") == family]
         if not found:
             raise MissingVotes(f"no votes for {family}")
-        return sorted(found, key=lambda votes: (votes.settings.get("partitions", 0), votes.settings.get("poisoned", 0), epochs(votes)))
+        return sorted(
+            found,
+            key=lambda votes: (votes.settings.get("partitions", 0), votes.settings.get("poisoned", 0), epochs(votes)),
+        )
 
     def at(self, family: str, epoch: float) -> Votes:
         "One checkpoint of a DP-SGD experiment."
@@ -60,7 +63,7 @@ class Shelf:
                 return votes
         raise MissingVotes(f"no votes for {family} at {epoch:g} epochs")
 
-# %% ../../nbs/figures/01_curves.ipynb #bd08de8a
+# %% ../../nbs/figures/01_curves.ipynb #9d6208d4
 def dataset_name(votes: Votes) -> str:
     "The dataset's usual name, with any note about this copy of it."
     name = {"mnist": "MNIST", "cifar10": "CIFAR-10"}.get(votes.settings["dataset"], votes.settings["dataset"])
@@ -77,16 +80,22 @@ def model_name(votes: Votes) -> str:
     settings = votes.settings
     if settings["learner"].endswith("network"):
         return f"whole {settings['model']}".replace("resnet18", "ResNet-18")
-    names = {"resnet18": "frozen ResNet-18", "dinov2": "frozen DINOv2-S", "strokes": "stroke directions", "cosines": "low frequencies"}
+    names = {
+        "resnet18": "frozen ResNet-18",
+        "dinov2": "frozen DINOv2-S",
+        "strokes": "stroke directions",
+        "cosines": "low frequencies",
+    }
     return "linear head on " + " + ".join(names.get(name.strip(), "pixels") for name in settings["features"].split(","))
 
 
 def footnote(votes: Votes) -> str:
     "Scale, model, ensemble size, test points and confidence."
     size = f"{len(votes.models):,} DP-SGD models; " if epochs(votes) else ""
-    return f"{votes.settings['scale']} scale: {model_name(votes)}; {size}{len(votes.counts):,} test points; confidence {1 - ALPHA:g} per point"
+    points = f"{len(votes.counts):,} test points; confidence {1 - ALPHA:g} per point"
+    return f"{votes.settings['scale']} scale: {model_name(votes)}; {size}{points}"
 
-# %% ../../nbs/figures/01_curves.ipynb #8d40c320
+# %% ../../nbs/figures/01_curves.ipynb #7fb3c946
 @dataclass(frozen=True, eq=False)
 class Line:
     "One method's radius for each test point, and whether its prediction there is correct."
@@ -98,14 +107,26 @@ class Line:
     sound: bool = True
 
 
-def draw_lines(ax: Axes, lines: Iterable[Line], xlabel: str = "Records added or removed", **columns: Any) -> pd.DataFrame:
+def draw_lines(
+    ax: Axes, lines: Iterable[Line], xlabel: str = "Records added or removed", **columns: Any
+) -> pd.DataFrame:
     "Draw certified-accuracy curves and return their numbers. Unsound ones are dashed, and say so."
     tables = []
     for line in lines:
         accuracy = certified_accuracy(line.radius, line.correct)
         label = line.method if line.sound else f"{line.method} (not a certificate)"
-        ax.plot(accuracy, drawstyle="steps-pre", label=label, **{"linestyle": "-" if line.sound else (0, (3, 1.5)), **line.style})
-        numbers = {"method": label, "certificate": line.sound, "radius": np.arange(len(accuracy)), "certified_accuracy": accuracy}
+        ax.plot(
+            accuracy,
+            drawstyle="steps-pre",
+            label=label,
+            **{"linestyle": "-" if line.sound else (0, (3, 1.5)), **line.style},
+        )
+        numbers = {
+            "method": label,
+            "certificate": line.sound,
+            "radius": np.arange(len(accuracy)),
+            "certified_accuracy": accuracy,
+        }
         tables.append(pd.DataFrame({**columns, **numbers}))
     ax.set(xlabel=xlabel, ylim=(0, 1.02), xlim=(0, None))
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -122,8 +143,13 @@ def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: f
 
 def dpa_lines(ensembles: Sequence[Votes], **threat: float) -> list[Line]:
     "One curve for each partition count, told apart by colour and marker."
-    styles = [{"color": PALETTE[c], "marker": m, "markevery": 0.12, "markersize": 4} for c, m in zip((2, 4, 5, 9), "os^D")]
-    return [certified_line(defence_name(votes.mechanism), votes, styles[i % 4], **threat) for i, votes in enumerate(ensembles)]
+    styles = [
+        {"color": PALETTE[c], "marker": m, "markevery": 0.12, "markersize": 4} for c, m in zip((2, 4, 5, 9), "os^D")
+    ]
+    return [
+        certified_line(defence_name(votes.mechanism), votes, styles[i % 4], **threat)
+        for i, votes in enumerate(ensembles)
+    ]
 
 
 def summary(table: pd.DataFrame, by: Sequence[str] = ()) -> pd.DataFrame:
@@ -131,9 +157,11 @@ def summary(table: pd.DataFrame, by: Sequence[str] = ()) -> pd.DataFrame:
     accuracy, radius = table["certified_accuracy"], table["radius"]
     columns = table.assign(start=accuracy * (radius == 0), half=accuracy >= 0.5, area=accuracy * (radius > 0))
     sums = columns.groupby([*by, "method"], sort=False)[["start", "half", "area"]].sum()
-    return pd.DataFrame({"at radius 0": sums["start"].round(3), "median radius": sums["half"] - 1, "area": sums["area"].round(1)})
+    return pd.DataFrame(
+        {"at radius 0": sums["start"].round(3), "median radius": sums["half"] - 1, "area": sums["area"].round(1)}
+    )
 
-# %% ../../nbs/figures/01_curves.ipynb #437d98ec
+# %% ../../nbs/figures/01_curves.ipynb #e1f00701
 @mpl.rc_context(STYLE)
 def plot_certified_accuracy(tables: pd.DataFrame | Mapping[str, pd.DataFrame], title: str = "") -> Plot:
     "Certified accuracy of a table from `Votes.certify`, or of several by name. `.save(stem)` writes it."
@@ -141,7 +169,11 @@ def plot_certified_accuracy(tables: pd.DataFrame | Mapping[str, pd.DataFrame], t
     if not all("correct" in table for table in named.values()):
         raise ValueError("a certified-accuracy plot needs the true labels, in a label column")
     figure, (ax,) = panels(1, (5, 3.3), title, "")
-    numbers = draw_lines(ax, (Line(name, table["radius"], table["correct"]) for name, table in named.items()), "Certified radius (records)")
+    numbers = draw_lines(
+        ax,
+        (Line(name, table["radius"], table["correct"]) for name, table in named.items()),
+        "Certified radius (records)",
+    )
     if len(named) > 1:
         for text in ax.legend(ax.lines, list(named)).get_texts():
             text.set_parse_math(False)

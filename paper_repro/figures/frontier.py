@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'frontier_figure', 'joint_frontier_figure']
 
-# %% ../../nbs/figures/07_frontier.ipynb #717b60bf
+# %% ../../nbs/figures/07_frontier.ipynb #b84bb690
 from typing import Any
 
 import matplotlib as mpl
@@ -15,10 +15,9 @@ from .curves import Shelf, certified_line, dataset_name, defence_name, draw_line
 from .joint import JOINT, TRIGGERS
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
-from ..theory.confidence import ALPHA
 from ..votes import Votes
 
-# %% ../../nbs/figures/07_frontier.ipynb #1bd60b16
+# %% ../../nbs/figures/07_frontier.ipynb #5d1202c6
 PUBLISHED = {
     "mnist": ("MNIST", "Published: DPA, 1,200 partitions; no pretraining", 0.96, 500),
     "cifar10": ("CIFAR-10", "Published: Finite Aggregation with run-off; no pretraining", 0.70, 11),
@@ -31,8 +30,14 @@ def _pretrained(votes: Votes) -> bool:
 
 def _point(votes: Votes, origin: str) -> dict[str, Any]:
     table, copy = votes.certify(), f"; {votes.data['note']}" if votes.data["note"] else ""
-    method = f"{origin}: {defence_name(votes.mechanism)}; {'pretrained' if _pretrained(votes) else 'no pretraining'}{copy}"
-    return {"method": method, "clean_accuracy": votes.accuracy(), "median_radius": median_radius(table["radius"], table["correct"])}
+    method = (
+        f"{origin}: {defence_name(votes.mechanism)}; {'pretrained' if _pretrained(votes) else 'no pretraining'}{copy}"
+    )
+    return {
+        "method": method,
+        "clean_accuracy": votes.accuracy(),
+        "median_radius": median_radius(table["radius"], table["correct"]),
+    }
 
 
 @mpl.rc_context(STYLE)
@@ -49,8 +54,18 @@ def frontier_figure(shelf: Shelf) -> Plot:
         points += [(dict(zip(("method", "clean_accuracy", "median_radius"), quoted)), "0.2", "X")]
         points += [(_point(votes, "Ours"), PALETTE[3], "*") for votes in best[dataset]]
         for point, colour, marker in points:
-            where, fill = (point["clean_accuracy"], point["median_radius"]), "none" if "no pretraining" in point["method"] else colour
-            ax.plot(*where, marker, color=colour, mfc=fill, ms=13 if marker == "*" else 7, label=point["method"].split("; JPEG")[0])
+            where, fill = (
+                (point["clean_accuracy"], point["median_radius"]),
+                "none" if "no pretraining" in point["method"] else colour,
+            )
+            ax.plot(
+                *where,
+                marker,
+                color=colour,
+                mfc=fill,
+                ms=13 if marker == "*" else 7,
+                label=point["method"].split("; JPEG")[0],
+            )
             ax.annotate(f"{where[1]:,}", where, xytext=(8, -3), textcoords="offset points", fontsize=8)
             rows.append({"dataset": name, **point})
         ax.set(title=dataset_name(best[dataset][0]), xlabel="Clean accuracy", yscale="log", ylim=(7, 2000))
@@ -60,13 +75,13 @@ def frontier_figure(shelf: Shelf) -> Plot:
     axes[0].set_ylabel("Median radius (records)")
     return Plot(figure, pd.DataFrame(rows))
 
-# %% ../../nbs/figures/07_frontier.ipynb #2d3e3b92
+# %% ../../nbs/figures/07_frontier.ipynb #4a931dd2
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
     best = {dataset: shelf.all(f"{dataset}-joint-frontier")[-1] for dataset in PUBLISHED}
     sample = best["mnist"]
-    note = f"{sample.settings['scale']} scale; {len(sample.counts):,} test points; confidence {1 - ALPHA:g} per point; clean accuracy in brackets"
+    note = f"{sample.settings['scale']} scale; {len(sample.counts):,} test points; clean accuracy in brackets"
     figure, axes = panels(2, (9, 3.7), "Poison and a trigger: our settings beside the paper's", note)
     tables = []
     for ax, (dataset, ours) in zip(axes, best.items()):
@@ -74,9 +89,13 @@ def joint_frontier_figure(shelf: Shelf) -> Plot:
         size = TRIGGERS[2] * papers[0].settings["test_sigma"]
         for votes, colour in [(ours, 3), *zip(papers, (0, 2, 4, 5))]:
             name = f"{'Ours' if votes is ours else 'Paper'}: {defence_name(votes.mechanism)}"
-            line = certified_line(name, votes, {"color": PALETTE[colour], "lw": 2.4 if votes is ours else 1.3}, test_l2=size)
+            line = certified_line(
+                name, votes, {"color": PALETTE[colour], "lw": 2.4 if votes is ours else 1.3}, test_l2=size
+            )
             ax.set_autoscalex_on(True)
-            tables.append(draw_lines(ax, [line], dataset=PUBLISHED[dataset][0], test_l2=size, clean_accuracy=votes.accuracy()))
+            tables.append(
+                draw_lines(ax, [line], dataset=PUBLISHED[dataset][0], test_l2=size, clean_accuracy=votes.accuracy())
+            )
             ax.lines[-1].set_label(f"{name} ({votes.accuracy():.1%})")
         ax.set_title(f"{dataset_name(ours)}, trigger {size:g}")
         ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8, ncols=2)

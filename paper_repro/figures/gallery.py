@@ -20,7 +20,7 @@ from .moved_records import moved_records_figure
 from .poisoning import POISONING, poisoning_figure
 from .style import Plot
 
-# %% ../../nbs/figures/08_gallery.ipynb #22b168fa
+# %% ../../nbs/figures/08_gallery.ipynb #2af74249
 FIGURES: dict[str, Callable[[Shelf], Plot]] = {
     "figure_02": lambda shelf: decomposition_figure(),
     **{f"figure_{number:02}": partial(poisoning_figure, number) for number in POISONING},

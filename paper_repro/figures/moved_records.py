@@ -20,14 +20,18 @@ from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat, parts_of
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #2ee5823b
+# %% ../../nbs/figures/05_moved_records.ipynb #0ab5c789
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
 
-def _radii(bound: Callable[[int], LossDistribution], trigger: LossDistribution, table: pd.DataFrame, top: int) -> np.ndarray:
+def _radii(
+    bound: Callable[[int], LossDistribution], trigger: LossDistribution, table: pd.DataFrame, top: int
+) -> np.ndarray:
     p1, p2 = table["p1"].to_numpy(), table["p2"].to_numpy()
-    return last_holding(lambda moved, i: withstands(convolve(bound(moved), trigger).tradeoff(), p1[i], p2[i]), len(table), top)
+    return last_holding(
+        lambda moved, i: withstands(convolve(bound(moved), trigger).tradeoff(), p1[i], p2[i]), len(table), top
+    )
 
 
 @mpl.rc_context(STYLE)
@@ -37,9 +41,11 @@ def moved_records_figure(shelf: Shelf) -> Plot:
     (training,), trigger = parts_of(votes.mechanism, DPSGD), gaussian_losses(TRIGGER / votes.settings["test_sigma"])
 
     def coupled(shift: float, exponent: float, moved: int) -> LossDistribution:
-        return whole_dataset_bound(lambda j: training.bounds(Threat(additions=j, removals=j))[0], moved, moved**exponent * shift)
+        return whole_dataset_bound(
+            lambda j: training.bounds(Threat(additions=j, removals=j))[0], moved, moved**exponent * shift
+        )
 
-    title = f"Figure 6: moved training records on {dataset_name(votes)}, input noise σ = {training.input_sigma:g}, trigger {TRIGGER:g}"
+    title = f"Figure 6: moved records on {dataset_name(votes)}, input σ = {training.input_sigma:g}, trigger {TRIGGER:g}"
     figure, axes = panels(len(SHIFTS), (9, 3.5), title, footnote(votes))
     tables = []
     for ax, shift in zip(axes, SHIFTS):
@@ -48,7 +54,12 @@ def moved_records_figure(shelf: Shelf) -> Plot:
         repaired, printed = (_radii(partial(coupled, shift, exponent), trigger, table, top) for exponent in (0.5, 0))
         lines = [
             Line("Best sound bound", table["radius"], table["correct"], {"color": PALETTE[0], "lw": 2.2}),
-            Line("Smallest repair", repaired, table["correct"], {"color": PALETTE[1], "marker": "o", "markevery": 0.2, "markersize": 4}),
+            Line(
+                "Smallest repair",
+                repaired,
+                table["correct"],
+                {"color": PALETTE[1], "marker": "o", "markevery": 0.2, "markersize": 4},
+            ),
             Line("The paper's w", printed, table["correct"], {"color": PALETTE[3]}, sound=False),
         ]
         tables.append(draw_lines(ax, lines, "Training records moved", shift_over_sigma=shift).query(f"radius <= {top}"))

@@ -13,8 +13,17 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
 from ..theory.mechanisms import DPSGD, parts_of
 
-# %% ../../nbs/figures/03_poisoning.ipynb #3bc16ae7
-POISONING = {3: ("cifar10", 8), 4: ("mnist", 8), 8: ("cifar10", 10), 9: ("cifar10", 12), 10: ("cifar10", 15), 11: ("mnist", 10), 12: ("mnist", 12), 13: ("mnist", 15)}
+# %% ../../nbs/figures/03_poisoning.ipynb #4abec7e6
+POISONING = {
+    3: ("cifar10", 8),
+    4: ("mnist", 8),
+    8: ("cifar10", 10),
+    9: ("cifar10", 12),
+    10: ("cifar10", 15),
+    11: ("mnist", 10),
+    12: ("mnist", 12),
+    13: ("mnist", 15),
+}
 
 
 @mpl.rc_context(STYLE)
@@ -26,9 +35,19 @@ def poisoning_figure(number: int, shelf: Shelf) -> Plot:
     lines = [Line("Privacy profile", table["radius"], table["correct"], {"color": PALETTE[0], "lw": 2.4})]
     for (name, baseline), colour in zip(BASELINES.items(), ("0.1", PALETTE[3], PALETTE[1], "0.55")):
         radius = baseline.radius(training, table["p1"], table["p2"])
-        lines.append(Line(name, radius, table["correct"], {"color": colour, "lw": 1.2, "zorder": 3 - baseline.sound}, baseline.sound))
+        lines.append(
+            Line(
+                name,
+                radius,
+                table["correct"],
+                {"color": colour, "lw": 1.2, "zorder": 3 - baseline.sound},
+                baseline.sound,
+            )
+        )
 
-    figure, (ax,) = panels(1, (7.6, 3.7), f"Figure {number}: poisoning {dataset_name(votes)}, DP-SGD after {epoch} epochs", footnote(votes))
+    figure, (ax,) = panels(
+        1, (7.6, 3.7), f"Figure {number}: poisoning {dataset_name(votes)}, DP-SGD after {epoch} epochs", footnote(votes)
+    )
     numbers = draw_lines(ax, lines + dpa_lines(partitioned))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     return Plot(figure, numbers)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PALETTE', 'STYLE', 'use_style', 'Plot', 'panels']
 
-# %% ../../nbs/figures/00_style.ipynb #788fbece
+# %% ../../nbs/figures/00_style.ipynb #d7fb0ee6
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -15,15 +15,16 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from ..files import write_bytes, write_table
 
-# %% ../../nbs/figures/00_style.ipynb #d70c1f7d
+# %% ../../nbs/figures/00_style.ipynb #712af17a
 PALETTE = sns.color_palette("colorblind")
 STYLE = {
     **sns.axes_style("whitegrid"),
     **sns.plotting_context("paper", font_scale=1.05),
-    "axes.prop_cycle": mpl.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.color": "0.92",
@@ -39,7 +40,7 @@ def use_style() -> None:
     "Apply the project's look to every later plot in this process."
     mpl.rcParams.update(STYLE)
 
-# %% ../../nbs/figures/00_style.ipynb #1bf84863
+# %% ../../nbs/figures/00_style.ipynb #66b53440
 @dataclass(frozen=True, eq=False)
 class Plot:
     "A figure and the numbers that it shows."
@@ -51,14 +52,16 @@ class Plot:
         "The figure as the content of a `png`, `pdf` or `svg` file."
         buffer = BytesIO()
         with mpl.rc_context(STYLE):
-            self.figure.savefig(buffer, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None)
+            self.figure.savefig(
+                buffer, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None
+            )
         return buffer.getvalue()
 
-    def save(self, stem: Path) -> None:
+    def save(self, stem: str | Path) -> None:
         "Write `stem` with the endings .png, .pdf and .csv."
         for kind in ("png", "pdf"):
-            write_bytes(stem.with_name(f"{stem.name}.{kind}"), self.render(kind))
-        write_table(stem.with_name(f"{stem.name}.csv"), self.table.round(6))
+            write_bytes(Path(f"{stem}.{kind}"), self.render(kind))
+        write_table(Path(f"{stem}.csv"), self.table.round(6))
 
     def _repr_png_(self) -> bytes:
         return self.render("png", dpi=100)

@@ -17,7 +17,7 @@ from .duality import Curve, gaussian_tradeoff, probabilities
 from .losses import INDISTINGUISHABLE, convolve
 from .mechanisms import DPA, GaussianSmoothing, Mechanism, Smoothing, Threat, compose, parts_of
 
-# %% ../../nbs/theory/07_accounting.ipynb #4b44327e
+# %% ../../nbs/theory/07_accounting.ipynb #c224d2d9
 def defends_training(mechanism: Mechanism) -> bool:
     "Whether any part randomizes training."
     return len(parts_of(mechanism, Smoothing)) < len(mechanism.parts)
@@ -27,7 +27,9 @@ def check_covered(mechanism: Mechanism, threat: Threat) -> None:
     "Refuse a threat that `mechanism` does nothing about."
     sizes = [noise.size(threat) for noise in parts_of(mechanism, Smoothing)]
     if (threat.test_l2 or threat.test_l1) and not sizes:
-        raise ValueError("a trigger size needs test-time smoothing, such as GaussianSmoothing, and this mechanism has none")
+        raise ValueError(
+            "a trigger size needs test-time smoothing, such as GaussianSmoothing, and this mechanism has none"
+        )
     if threat.changes and not defends_training(mechanism):
         raise ValueError("changes to the training set need DPSGD or DPA, and this mechanism has neither")
 
@@ -41,7 +43,10 @@ def curve(mechanism: Mechanism, threat: Threat) -> Curve:
         mu = hypot(*(noise.size(threat) / noise.sigma for noise in gaussians))
         curves = [gaussian_tradeoff(mu) if mu else lambda alpha: 1 - probabilities(alpha, "alpha")]
     else:
-        stacks = ([losses for losses in choice if losses is not INDISTINGUISHABLE] for choice in product(*(p.bounds(threat) for p in rest)))
+        stacks = (
+            [losses for losses in choice if losses is not INDISTINGUISHABLE]
+            for choice in product(*(p.bounds(threat) for p in rest))
+        )
         curves = [reduce(convolve, stack or [INDISTINGUISHABLE]).tradeoff() for stack in stacks]
     untouched = prod(dpa.untouched(threat) for dpa in parts_of(mechanism, DPA))
     return with_partitions(lambda alpha: reduce(np.maximum, (f(alpha) for f in curves)), untouched)
@@ -64,5 +69,7 @@ def tradeoff(
     """
     if train_l2 and not moved:
         raise ValueError("train_l2 needs moved, the number of records that may move")
-    threat = Threat(additions=additions, removals=removals, moved=moved, train_l2=train_l2, test_l2=test_l2, test_l1=test_l1)
+    threat = Threat(
+        additions=additions, removals=removals, moved=moved, train_l2=train_l2, test_l2=test_l2, test_l1=test_l1
+    )
     return curve(mechanism, threat)

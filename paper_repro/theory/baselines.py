@@ -19,7 +19,7 @@ from .duality import Floats, gaussian_tradeoff, probabilities
 from .mechanisms import DPSGD, MAX_RADIUS
 from .radius import last_holding, withstands
 
-# %% ../../nbs/theory/11_baselines.ipynb #1314e5de
+# %% ../../nbs/theory/11_baselines.ipynb #e58a6423
 ORDERS = np.union1d(1 + np.geomspace(0.1, 256, 56), [2, 4, 8, 16, 32])
 
 
@@ -30,7 +30,7 @@ def renyi_withstands(divergence: Floats, p1: Floats, p2: Floats) -> np.ndarray:
         upper = (np.log(p2)[:, None] + divergence) * (ORDERS - 1) / ORDERS
     return lower.max(1) > upper.min(1)
 
-# %% ../../nbs/theory/11_baselines.ipynb #f4e759db
+# %% ../../nbs/theory/11_baselines.ipynb #96c7bbca
 WINDOW = 40
 
 
@@ -58,7 +58,7 @@ def _binomial(trials: int, rate: float, spacing: float) -> GaussianMixture:
     log_weight = xlogy(k, rate) + xlog1py(trials - k, -rate) - betaln(k + 1, trials - k + 1) - np.log1p(trials)
     return GaussianMixture(k * spacing, log_weight)
 
-# %% ../../nbs/theory/11_baselines.ipynb #7df864f8
+# %% ../../nbs/theory/11_baselines.ipynb #40906cf3
 def _subsampled(training: DPSGD, radius: int, shift: float) -> Floats:
     "One step's divergences for a record that joins whenever any of `radius` would, and moves the sum by `shift`."
     rate = 1 - (1 - training.sampling_rate) ** radius
@@ -70,7 +70,7 @@ def _exact_pairs(q: float, sigma: float, radius: int) -> list[Floats]:
     "One step's divergences for each split. A split and its mirror image have the same two directions."
     return [renyi(_binomial(radius - a, q, 1 / sigma), _binomial(a, q, -1 / sigma)) for a in range(radius // 2 + 1)]
 
-# %% ../../nbs/theory/11_baselines.ipynb #d293747e
+# %% ../../nbs/theory/11_baselines.ipynb #2086a6f1
 @dataclass(frozen=True)
 class Baseline:
     "Another way to turn DP-SGD votes into a radius. Unless it is `sound`, that radius is not a certificate."

@@ -17,7 +17,7 @@ from .duality import Floats
 from .mechanisms import DPA, Mechanism, compose, number, parts_of
 from .radius import certified_radius
 
-# %% ../../nbs/theory/10_certification.ipynb #52a91e30
+# %% ../../nbs/theory/10_certification.ipynb #b8fb14dd
 def _exact(totals: np.ndarray, mechanism: Mechanism) -> bool:
     "Whether these vote totals are a full count rather than a sample. Refuses totals that DPA cannot produce."
     exact = isinstance(compose(mechanism), DPA)
@@ -25,12 +25,20 @@ def _exact(totals: np.ndarray, mechanism: Mechanism) -> bool:
         wrong = totals != dpa.partitions if exact else (totals % dpa.partitions != 0) | (totals == 0)
         if wrong.any():
             expected = f"{'the' if exact else 'a multiple of the'} {dpa.partitions} partitions"
-            raise ValueError(f"the votes for point {wrong.argmax()} add up to {totals[wrong.argmax()]}, not to {expected}")
+            raise ValueError(
+                f"the votes for point {wrong.argmax()} add up to {totals[wrong.argmax()]}, not to {expected}"
+            )
     return exact
 
 
 def certify(
-    counts: ArrayLike, mechanism: Mechanism, *, test_l2: float = 0.0, test_l1: float = 0.0, train_l2: float = 0.0, alpha: float = ALPHA
+    counts: ArrayLike,
+    mechanism: Mechanism,
+    *,
+    test_l2: float = 0.0,
+    test_l1: float = 0.0,
+    train_l2: float = 0.0,
+    alpha: float = ALPHA,
 ) -> pd.DataFrame:
     """A `prediction`, the bounds `p1` and `p2`, and a `radius` for each row of `counts` (points, classes).
 
@@ -51,7 +59,7 @@ def certify(
         warnings.warn(f"{message}: {counts.shape[1]} classes need at least {needed} models or draws", stacklevel=2)
     return pd.DataFrame({"prediction": prediction, "p1": p1, "p2": p2, "radius": radius})
 
-# %% ../../nbs/theory/10_certification.ipynb #ef3622aa
+# %% ../../nbs/theory/10_certification.ipynb #ab21a33f
 def certified_accuracy(radius: ArrayLike, correct: ArrayLike) -> Floats:
     "Certified accuracy at radius 0, 1, 2, ..., ending with the first 0."
     radius = np.asarray(radius)

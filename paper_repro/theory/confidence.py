@@ -13,7 +13,7 @@ from scipy.special import betainccinv, betaincinv
 from .duality import Floats
 from .mechanisms import number
 
-# %% ../../nbs/theory/09_confidence.ipynb #be58e008
+# %% ../../nbs/theory/09_confidence.ipynb #d6025b9f
 ALPHA = 1e-3
 MAX_CELLS = 10**8
 MAX_VOTES = 10**12
@@ -23,7 +23,9 @@ def as_counts(counts: ArrayLike) -> np.ndarray:
     "`counts` as an integer array of shape (points, classes)."
     array = np.asarray(counts)
     if array.ndim != 2 or array.shape[1] < 2 or array.dtype.kind not in "iuf":
-        raise ValueError(f"counts must be numbers of shape (points, classes) with two or more classes, not {array.dtype} {array.shape}")
+        raise ValueError(
+            f"counts must be numbers of shape (points, two or more classes), not {array.dtype} {array.shape}"
+        )
     if array.size > MAX_CELLS:
         raise ValueError(f"counts hold {array.size:,} cells, and the limit is {MAX_CELLS:,}; certify them in pieces")
     faults = {"negative": array < 0, f"above the limit of {MAX_VOTES:.0e}": array > np.float64(MAX_VOTES)}
@@ -32,18 +34,24 @@ def as_counts(counts: ArrayLike) -> np.ndarray:
     for fault, found in faults.items():
         if found.any():
             point, column = np.argwhere(found)[0]
-            raise ValueError(f"the count for point {point}, class {column} (counting from 0) is {fault}: {array[point, column]}")
+            raise ValueError(
+                f"the count for point {point}, class {column} (counting from 0) is {fault}: {array[point, column]}"
+            )
     return array.astype(np.int64, copy=False)
 
-# %% ../../nbs/theory/09_confidence.ipynb #b134593e
+# %% ../../nbs/theory/09_confidence.ipynb #1ca24221
 def clopper_pearson(successes: np.ndarray, trials: np.ndarray, level: float, upper: bool) -> Floats:
     "A one-sided bound on a probability that fails with chance at most `level`."
     distinct, inverse = np.unique(successes + 1j * trials, return_inverse=True)
     k, n = distinct.real, distinct.imag
-    bound = np.where(k < n, betainccinv(k + 1, n - k, level), 1) if upper else np.where(k > 0, betaincinv(k, n - k + 1, level), 0)
+    bound = (
+        np.where(k < n, betainccinv(k + 1, n - k, level), 1)
+        if upper
+        else np.where(k > 0, betaincinv(k, n - k + 1, level), 0)
+    )
     return bound[inverse]
 
-# %% ../../nbs/theory/09_confidence.ipynb #d14afa23
+# %% ../../nbs/theory/09_confidence.ipynb #c95868e9
 def top_two(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "The most-voted class (the lowest index on a tie), its count, and the runner-up's count."
     ordered = np.partition(counts, -2, axis=1)

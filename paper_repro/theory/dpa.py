@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .duality import Curve, Floats, probabilities
 
-# %% ../../nbs/theory/04_dpa.ipynb #6fab8fa2
+# %% ../../nbs/theory/04_dpa.ipynb #a2baad78
 def with_partitions(base: Curve, untouched: float) -> Curve:
     "Theorem 5.1: the trade-off of `base` after DPA, with this share of partitions `untouched`. Exact."
 

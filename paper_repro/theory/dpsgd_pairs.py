@@ -26,7 +26,7 @@ from paper_repro.theory.losses import (
     regrid,
 )
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #ea10365e
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #93d52d5d
 NEGLIGIBLE = 1e-17
 
 
@@ -71,7 +71,7 @@ def step_pair(q: float, sigma: float, additions: int, removals: int) -> tuple[Ga
     added, added_weight = binomial_terms(additions, q)
     return GaussianMixture(removed / sigma, removed_weight), GaussianMixture(-added / sigma, added_weight)
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #62e9e616
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #ce7a41a2
 def _loss(pair: tuple[GaussianMixture, GaussianMixture], x: Floats) -> tuple[Floats, Floats]:
     (log_p, slope_p), (log_q, slope_q) = pair[0].log_density(x), pair[1].log_density(x)
     return log_p - log_q, slope_p - slope_q
@@ -92,7 +92,7 @@ def _crossings(pair: tuple[GaussianMixture, GaussianMixture], targets: Floats, x
         guess = np.where(settled, guess, np.where((low <= newton) & (newton <= high), newton, (low + high) / 2))
     raise ArithmeticError("the privacy loss could not be inverted")
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #f0b33eb6
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #a0b31c21
 POINTS_PER_DEVIATION = 24
 MAX_WORK = 2**23  # grid points times mixture terms
 
@@ -120,7 +120,7 @@ def step_losses(q: float, sigma: float, additions: int, removals: int, steps: in
     edges[0], edges[-1] = (x[0] if low == loss[0] else edges[0]), (x[-1] if high == loss[-1] else edges[-1])
     return connect_dots(cell, clean.between(edges), attacked.between(edges), spacing)
 
-# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #1d78d5b7
+# %% ../../nbs/theory/03_dpsgd_pairs.ipynb #2a84f0dc
 @lru_cache(maxsize=2048)
 def training_losses(q: float, sigma: float, steps: int, additions: int, removals: int) -> LossDistribution:
     "`steps` steps of DP-SGD under exactly this split. Errs toward a smaller radius."

@@ -19,7 +19,7 @@ from scipy.special import ndtr, ndtri
 Floats = NDArray[np.float64]
 Curve = Callable[[ArrayLike], Floats]
 
-# %% ../../nbs/theory/01_duality.ipynb #6a587c0e
+# %% ../../nbs/theory/01_duality.ipynb #73c506ab
 def probabilities(values: ArrayLike, name: str) -> Floats:
     "`values` as floats, refused unless all lie in [0, 1]."
     array = np.asarray(values, dtype=float)
@@ -64,7 +64,7 @@ def pair_tradeoff(p: ArrayLike, q: ArrayLike) -> Tradeoff:
     order = np.argsort(np.log(p[shared]) - np.log(q[shared]))
     return sorted_tradeoff(p[shared][order], q[shared][order])
 
-# %% ../../nbs/theory/01_duality.ipynb #e102e020
+# %% ../../nbs/theory/01_duality.ipynb #2f6ecbe7
 def neyman_pearson(p: Floats, q: Floats, a: float) -> float:
     "Theorem D.5 with atoms: the least Q-probability of an event of P-probability `a`, for positive `p` and `q`."
     loss = np.log(p / q)
@@ -72,7 +72,7 @@ def neyman_pearson(p: Floats, q: Floats, a: float) -> float:
     above = loss > tau
     return float(q[above].sum() + np.exp(-tau) * (a - p[above].sum()))
 
-# %% ../../nbs/theory/01_duality.ipynb #8977e57b
+# %% ../../nbs/theory/01_duality.ipynb #d8c2b51f
 def hockey_stick(p: Floats, q: Floats, eps: ArrayLike) -> Floats:
     "The privacy profile of two probability vectors, by its definition."
     return np.maximum(p - np.exp(np.asarray(eps, dtype=float))[..., None] * q, 0).sum(-1)
@@ -83,10 +83,18 @@ def profile_from_tradeoff(f: Tradeoff, eps: ArrayLike) -> Floats:
     peak = np.vectorize(lambda order: np.max(1 - f.alpha - order * f.beta), otypes=[float])
     return np.minimum(peak(np.exp(np.asarray(eps, dtype=float))), 1.0)
 
-# %% ../../nbs/theory/01_duality.ipynb #46a43f6e
+# %% ../../nbs/theory/01_duality.ipynb #e6c0c013
 def _hull_slopes(x: Floats, y: Floats, convex: bool) -> Floats:
     "Slopes, between neighbouring `x`, of the convex hull below the points or the concave hull above them."
     return isotonic_regression(np.diff(y) / np.diff(x), weights=np.diff(x), increasing=convex).x
+
+
+def _from_heights(eps: Floats, height: Floats) -> Tradeoff:
+    order = np.append(0.0, np.exp(eps))
+    if not np.all(np.diff(order) > 0):
+        raise ValueError("eps must be strictly increasing")
+    beta = np.append(_hull_slopes(order, np.maximum.accumulate(np.append(0.0, height)), convex=False), 0.0)
+    return Tradeoff(np.append(0.0, np.cumsum(-np.diff(beta) * order[1:])), beta)
 
 
 def tradeoff_from_profile(eps: ArrayLike, delta: ArrayLike) -> Tradeoff:
@@ -94,25 +102,19 @@ def tradeoff_from_profile(eps: ArrayLike, delta: ArrayLike) -> Tradeoff:
 
     Tangents between the given ones are left out, which errs toward a smaller radius.
     """
-    order = np.concatenate([[0.0], np.exp(np.asarray(eps, dtype=float))])
-    height = np.maximum.accumulate(np.concatenate([[0.0], 1 - probabilities(delta, "delta")]))
-    if not np.all(np.diff(order) > 0):
-        raise ValueError("eps must be strictly increasing")
-    beta = np.append(_hull_slopes(order, height, convex=False), 0.0)
-    alpha = np.concatenate([[0.0], np.cumsum(-np.diff(beta) * order[1:])])
-    return Tradeoff(alpha, beta)
+    return _from_heights(np.asarray(eps, dtype=float), 1 - probabilities(delta, "delta"))
 
-# %% ../../nbs/theory/01_duality.ipynb #dab84909
+# %% ../../nbs/theory/01_duality.ipynb #a7de0cc1
 def gaussian_tradeoff(mu: float) -> Curve:
     "The exact trade-off between two unit Gaussians whose means are `mu` apart."
     return lambda alpha: ndtr(-ndtri(probabilities(alpha, "alpha")) - mu)
 
-# %% ../../nbs/theory/01_duality.ipynb #dcacd803
+# %% ../../nbs/theory/01_duality.ipynb #f8209350
 def opposite_profile(delta: Curve) -> Curve:
     "Lemma C.11: the profile of the relation with clean and attacked swapped."
     return lambda eps: 1 - np.exp(eps) * (1 - delta(-np.asarray(eps, dtype=float)))
 
-# %% ../../nbs/theory/01_duality.ipynb #99e50c66
+# %% ../../nbs/theory/01_duality.ipynb #44e0b888
 def symmetric_tradeoff(eps: Floats, delta: Floats) -> Tradeoff:
     """Corollary C.12: the trade-off of a symmetric relation from its profile at rising `eps`, starting at 0.
 
@@ -120,10 +122,10 @@ def symmetric_tradeoff(eps: Floats, delta: Floats) -> Tradeoff:
     """
     if eps[0] != 0:
         raise ValueError("eps must start at 0")
-    mirrored = 1 - np.exp(-eps[:0:-1]) * (1 - delta[:0:-1])
-    return tradeoff_from_profile(np.concatenate([-eps[:0:-1], eps]), np.concatenate([mirrored, delta]))
+    height = 1 - probabilities(delta, "delta")
+    return _from_heights(np.append(-eps[:0:-1], eps), np.append(np.exp(-eps[:0:-1]) * height[:0:-1], height))
 
-# %% ../../nbs/theory/01_duality.ipynb #a592499b
+# %% ../../nbs/theory/01_duality.ipynb #a03aab25
 def biconjugate(curves: Sequence[Tradeoff]) -> Tradeoff:
     "Theorem C.8: the largest convex function below all of `curves`. Exact up to rounding."
     corners = np.concatenate([[0.0, 1.0], *(f.alpha for f in curves)])

@@ -16,12 +16,12 @@ from .losses import LossDistribution, gaussian_losses, mixture
 
 Replaced = Callable[[int], LossDistribution]
 
-# %% ../../nbs/theory/05_input_noise.ipynb #3728fe5a
+# %% ../../nbs/theory/05_input_noise.ipynb #49a8a3ee
 def differ_probability(shift: float) -> float:
     "How often maximally coupled unit Gaussians differ, when their means are `shift` apart."
     return float(erf(shift / np.sqrt(8)))
 
-# %% ../../nbs/theory/05_input_noise.ipynb #3882b4b9
+# %% ../../nbs/theory/05_input_noise.ipynb #085d8574
 def whole_dataset_bound(replaced: Replaced, moved: int, distance: float) -> LossDistribution:
     """Either no record differs or all `moved` do. `replaced(j)` is the training run's loss under `j` replacements.
 
@@ -31,13 +31,13 @@ def whole_dataset_bound(replaced: Replaced, moved: int, distance: float) -> Loss
     differ = differ_probability(distance)
     return mixture([(1 - differ, replaced(0)), (differ, replaced(moved))])
 
-# %% ../../nbs/theory/05_input_noise.ipynb #fbf501b1
+# %% ../../nbs/theory/05_input_noise.ipynb #c1d2797b
 def per_record_bound(replaced: Replaced, moved: int, shift: float) -> LossDistribution:
     "A binomial number of records differ. Rare counts are dropped, which errs toward a smaller radius."
     counts, log_weight = binomial_terms(moved, differ_probability(shift), least=1e-10)
     return mixture((weight, replaced(int(j))) for j, weight in zip(counts, np.exp(log_weight)))
 
-# %% ../../nbs/theory/05_input_noise.ipynb #ddee56ea
+# %% ../../nbs/theory/05_input_noise.ipynb #cdfead84
 def input_noise_bounds(replaced: Replaced, moved: int, shift: float) -> list[LossDistribution]:
     "Three sound bounds for `moved` records that each move by `shift` standard deviations of the input noise."
     distance = float(np.sqrt(moved) * shift)

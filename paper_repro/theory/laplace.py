@@ -15,7 +15,7 @@ import numpy as np
 from .losses import LossDistribution, from_dp_accounting
 from .mechanisms import Smoothing, number
 
-# %% ../../nbs/theory/12_laplace.ipynb #c0804520
+# %% ../../nbs/theory/12_laplace.ipynb #8405e223
 @lru_cache(maxsize=64)
 def _laplace_losses(shift: float) -> LossDistribution:
     from dp_accounting.pld.privacy_loss_mechanism import LaplacePrivacyLoss  # slow to import

@@ -7,7 +7,7 @@ __all__ = ['LOSS_CAP', 'TAIL', 'ROUNDING', 'GRID', 'MAX_GRID', 'INDISTINGUISHABL
            'connect_dots', 'from_outcomes', 'regrid', 'from_pair', 'from_dp_accounting', 'gaussian_losses', 'convolve',
            'window', 'power', 'mixture']
 
-# %% ../../nbs/theory/02_losses.ipynb #8dd7447a
+# %% ../../nbs/theory/02_losses.ipynb #6df5eed6
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,9 +17,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft
 
-from .duality import Floats, Tradeoff, pair_tradeoff, sorted_tradeoff, symmetric_tradeoff
+from paper_repro.theory.duality import (
+    Floats,
+    Tradeoff,
+    pair_tradeoff,
+    sorted_tradeoff,
+    symmetric_tradeoff,
+    tradeoff_from_profile,
+)
 
-# %% ../../nbs/theory/02_losses.ipynb #d3fdf171
+# %% ../../nbs/theory/02_losses.ipynb #8297e7ac
 LOSS_CAP = 36.0  # beyond this loss the smaller of the two masses is below 3e-16
 TAIL = 1e-12  # mass that one truncation may drop
 ROUNDING = 1e-13  # allowance for floating-point error, per operation and per composed step
@@ -42,7 +49,7 @@ class LossDistribution:
 
     @property
     def loss(self) -> Floats:
-        return np.arange(self.start, self.start + len(self.mass)) * self.spacing
+        return np.arange(self.start, self.start + len(self.mass), dtype=np.float64) * self.spacing
 
     @property
     def width(self) -> float:
@@ -69,7 +76,7 @@ class LossDistribution:
 INDISTINGUISHABLE = LossDistribution(1.0, 0, np.ones(1), 0.0)
 REVEALED = LossDistribution(1.0, 0, np.zeros(1), 0.0)
 
-# %% ../../nbs/theory/02_losses.ipynb #a0ef7e96
+# %% ../../nbs/theory/02_losses.ipynb #45e5955f
 def connect_dots(cell: np.ndarray, p: Floats, q: Floats, spacing: float, slack: float = ROUNDING) -> LossDistribution:
     "Split outcomes with masses `p` and `q`, whose losses lie in grid cells `cell`, between their cells' two ends."
     if not len(cell):
@@ -103,7 +110,7 @@ def regrid(losses: LossDistribution, spacing: float) -> LossDistribution:
     p, q = losses.pair()
     return from_outcomes(p, q, spacing, losses.slack + ROUNDING)
 
-# %% ../../nbs/theory/02_losses.ipynb #2feeed3d
+# %% ../../nbs/theory/02_losses.ipynb #1306212e
 def from_pair(p: ArrayLike, q: ArrayLike) -> LossDistribution:
     "The losses of a dominating pair: `p` clean and `q` attacked, over the same outcomes. Errs toward a smaller radius."
     return _from_tradeoff(pair_tradeoff(p, q), None, ROUNDING)
@@ -114,24 +121,28 @@ def _from_tradeoff(f: Tradeoff, spacing: float | None, slack: float) -> LossDist
 
 
 def from_dp_accounting(distribution: Any) -> LossDistribution:
-    """The losses of a dp-accounting `PrivacyLossDistribution` or `PrivacyLoss`, in the worse of its directions.
+    """The losses of a dp-accounting `PrivacyLossDistribution` or `PrivacyLoss`, in the worst direction that it holds.
 
     It is read through its profile on a grid, which errs toward a smaller radius. An optimistic estimate is refused.
     """
     pmfs = [getattr(distribution, name, None) for name in ("_pmf_remove", "_pmf_add")]
     if not all(getattr(pmf, "_pessimistic_estimate", True) for pmf in pmfs):
         raise ValueError("a certificate needs a distribution built with pessimistic_estimate=True")
-    if not any(pmfs) and getattr(distribution, "sampling_prob", 1) != 1:
+    if not any(pmfs) and getattr(distribution, "sampling_prob", None) != 1:
         raise ValueError("a subsampled PrivacyLoss covers one direction only; pass a PrivacyLossDistribution")
     probes = np.geomspace(1e-6, LOSS_CAP, 100)
     delta = np.asarray(distribution.get_delta_for_epsilon(probes))
-    reach = probes[np.argmax(delta <= delta[-1] + TAIL)]
+    reach = max(probes[np.argmax(delta <= delta[-1] + TAIL)], 8 * any(pmfs))
     spacing = _spacing(reach, GRID // 2)
     eps = np.arange(np.ceil(reach / spacing) + 1) * spacing
+    if any(pmfs):  # it may hold a single, asymmetric direction, so nothing is mirrored
+        eps = np.append(-eps[:0:-1], eps)
+        eps = eps[eps > -20]
     delta = np.clip(distribution.get_delta_for_epsilon(eps), 0, 1)
-    return _from_tradeoff(symmetric_tradeoff(eps, delta), spacing, ROUNDING / spacing)
+    f = tradeoff_from_profile(eps, delta) if any(pmfs) else symmetric_tradeoff(eps, delta)
+    return _from_tradeoff(f, spacing, ROUNDING / spacing)
 
-# %% ../../nbs/theory/02_losses.ipynb #40ef05d9
+# %% ../../nbs/theory/02_losses.ipynb #27c62b33
 @lru_cache(maxsize=64)
 def gaussian_losses(mu: float) -> LossDistribution:
     "Two unit Gaussians whose means are `mu` apart. Errs toward a smaller radius."
@@ -139,7 +150,7 @@ def gaussian_losses(mu: float) -> LossDistribution:
 
     return from_dp_accounting(GaussianPrivacyLoss(1.0, sensitivity=max(mu, 1e-9))) if mu else INDISTINGUISHABLE
 
-# %% ../../nbs/theory/02_losses.ipynb #c5bb489c
+# %% ../../nbs/theory/02_losses.ipynb #1cf11b82
 def _from_rows(rows: Floats, spacing: float, start: int, slack: float) -> LossDistribution:
     "Keep the larger mass at each loss, and drop the negligible tails and whatever lies beyond the cap."
     zero, cap = max(-start, 0), LOSS_CAP / spacing
@@ -165,7 +176,7 @@ def convolve(first: LossDistribution, second: LossDistribution) -> LossDistribut
     slack = first.slack + second.slack + first.slack * second.slack + 10 * ROUNDING
     return _from_rows(rows, spacing, first.start + second.start, slack)
 
-# %% ../../nbs/theory/02_losses.ipynb #ee62499f
+# %% ../../nbs/theory/02_losses.ipynb #df8f446e
 def window(losses: LossDistribution, times: int) -> tuple[float, float]:
     "An interval around 0 that holds all but `TAIL` of either side's mass, at each end, after `times` compositions."
     rows, loss = losses.pair(), losses.loss
@@ -180,7 +191,7 @@ def window(losses: LossDistribution, times: int) -> tuple[float, float]:
         ends.append(max(min(((times * log_mgf - np.log(TAIL)) / rate).min(), times * top), 0.0))
     return -ends[0], ends[1]
 
-# %% ../../nbs/theory/02_losses.ipynb #146c48f1
+# %% ../../nbs/theory/02_losses.ipynb #e21cadcd
 def _splitting_filter(spacing: float, stride: int, turns: Floats) -> np.ndarray:
     "The transform of that kernel for the clean and the attacked masses, at frequencies of `turns` per grid point."
     offset, cell = np.arange(1 - stride, stride), stride * spacing
@@ -206,11 +217,13 @@ def power(losses: LossDistribution, times: int) -> LossDistribution:
     while stride > 1 and 2 * alive * stride > length:
         stride //= 2
     shift = np.exp(-2j * np.pi * (np.arange(alive) * ((times * losses.start - start) % length) % length) / length)
-    powered = spectrum[:, :alive] ** times * shift * _splitting_filter(losses.spacing, stride, np.arange(alive) / length)
+    powered = (
+        spectrum[:, :alive] ** times * shift * _splitting_filter(losses.spacing, stride, np.arange(alive) / length)
+    )
     slack = float(np.expm1(min(times * (losses.slack + ROUNDING), 1.0))) + 4 * TAIL
     return _from_rows(fft.irfft(powered, length // stride) / stride, losses.spacing * stride, start // stride, slack)
 
-# %% ../../nbs/theory/02_losses.ipynb #84cf87ad
+# %% ../../nbs/theory/02_losses.ipynb #e8613457
 _regrid_again = lru_cache(maxsize=512)(regrid)  # neighbouring mixtures share most of their parts
 
 

@@ -18,7 +18,7 @@ from .dpsgd_pairs import training_losses
 from .input_noise import input_noise_bounds
 from .losses import INDISTINGUISHABLE, LossDistribution, gaussian_losses
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #0f1c3fdb
+# %% ../../nbs/theory/06_mechanisms.ipynb #72fb8771
 MAX_RADIUS = 100_000
 MAX_STEPS = 1_000_000
 MAX_PARTITIONS = 1_000_000
@@ -26,7 +26,12 @@ MAX_PARTITIONS = 1_000_000
 
 def number(name: str, value: Any, low: float = 0, high: float = 1e12, *, above: bool = False) -> float:
     "`value` as a float, refused unless it lies from `low` (or strictly `above` it) to `high`."
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high or (above and value == low):
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not low <= float(value) <= high
+        or (above and value == low)
+    ):
         start = f"above {low:g} and at most" if above else f"from {low:g} to"
         raise ValueError(f"{name} must be a number {start} {high:g}, not {value!r}")
     return float(value)
@@ -43,7 +48,7 @@ def _store(frozen: object, **values: float) -> None:
     for name, value in values.items():
         object.__setattr__(frozen, name, value)
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #e43e8411
+# %% ../../nbs/theory/06_mechanisms.ipynb #e5fe169e
 @dataclass(frozen=True, kw_only=True)
 class Threat:
     "Records added, removed, or `moved` by `train_l2` each, and the size of the test-time trigger."
@@ -56,7 +61,12 @@ class Threat:
     test_l1: float = 0.0
 
     def __post_init__(self) -> None:
-        _store(self, **{name: whole(name, getattr(self, name), 0, 2 * MAX_RADIUS) for name in ("additions", "removals", "moved")})
+        _store(
+            self,
+            **{
+                name: whole(name, getattr(self, name), 0, 2 * MAX_RADIUS) for name in ("additions", "removals", "moved")
+            },
+        )
         _store(self, **{name: number(name, getattr(self, name)) for name in ("train_l2", "test_l2", "test_l1")})
         if self.moved and not self.train_l2:
             raise ValueError("moved records need train_l2, the distance that each may move")
@@ -66,7 +76,7 @@ class Threat:
         "The budget in additions and removals, counting a moved record as replaced."
         return self.additions + self.removals + 2 * self.moved
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #429e6358
+# %% ../../nbs/theory/06_mechanisms.ipynb #6fd8a372
 class Mechanism:
     "A randomized part of training or inference."
 
@@ -95,7 +105,9 @@ class DPSGD(Mechanism):
     def __post_init__(self) -> None:
         _store(self, sampling_rate=number("sampling_rate", self.sampling_rate, 0, 1, above=True))
         _store(self, noise_multiplier=number("noise_multiplier", self.noise_multiplier, 1e-6))
-        _store(self, steps=whole("steps", self.steps, 1, MAX_STEPS), input_sigma=number("input_sigma", self.input_sigma))
+        _store(
+            self, steps=whole("steps", self.steps, 1, MAX_STEPS), input_sigma=number("input_sigma", self.input_sigma)
+        )
 
     def bounds(self, threat: Threat) -> list[LossDistribution]:
         def replaced(count: int) -> LossDistribution:
@@ -126,7 +138,7 @@ class DPA(Mechanism):
     def bounds(self, threat: Threat) -> list[LossDistribution]:
         return [LossDistribution(1.0, 0, np.array([self.untouched(threat)]))]
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #b1a933ac
+# %% ../../nbs/theory/06_mechanisms.ipynb #438a62b5
 class Smoothing(Mechanism):
     "Noise added to the test input, which hides a trigger of bounded norm."
 
@@ -167,7 +179,7 @@ class GaussianSmoothing(Smoothing):
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return np.float32(self.sigma) * rng.standard_normal(shape, dtype=np.float32)
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #1b1636ab
+# %% ../../nbs/theory/06_mechanisms.ipynb #86b1d37e
 @dataclass(frozen=True)
 class Stack(Mechanism):
     "Mechanisms that run one after another."
@@ -182,7 +194,9 @@ class Stack(Mechanism):
 def compose(*mechanisms: Mechanism) -> Mechanism:
     "The mechanism that runs all of `mechanisms`. Their order and grouping do not affect a certificate."
     if not mechanisms or not all(isinstance(mechanism, Mechanism) for mechanism in mechanisms):
-        raise ValueError("expected one or more mechanisms, such as DPA(partitions=100) or GaussianSmoothing(sigma=0.25)")
+        raise ValueError(
+            "expected one or more mechanisms, such as DPA(partitions=100) or GaussianSmoothing(sigma=0.25)"
+        )
     parts = tuple(part for mechanism in mechanisms for part in mechanism.parts)
     return parts[0] if len(parts) == 1 else Stack(parts)
 
@@ -194,14 +208,14 @@ def parts_of(mechanism: Mechanism, kind: type[Kind]) -> list[Kind]:
     "The parts of `mechanism` that are of this `kind`."
     return [part for part in compose(mechanism).parts if isinstance(part, kind)]
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #a2ba911d
+# %% ../../nbs/theory/06_mechanisms.ipynb #735f6b66
 def to_record(mechanism: Mechanism) -> list[dict[str, Any]]:
     "`mechanism`, whose parts must be dataclasses, as JSON-ready data."
     parts: tuple[Any, ...] = mechanism.parts
     return [{"kind": type(part).__name__, **{f.name: getattr(part, f.name) for f in fields(part)}} for part in parts]
 
 
-def _kinds(base: type) -> Iterator[type]:
+def _kinds(base: type[Mechanism]) -> Iterator[type[Mechanism]]:
     for kind in base.__subclasses__():
         yield kind
         yield from _kinds(kind)
@@ -209,7 +223,9 @@ def _kinds(base: type) -> Iterator[type]:
 
 def from_record(record: list[dict[str, Any]]) -> Mechanism:
     "The inverse of `to_record`."
-    known = {kind.__name__: kind for kind in _kinds(Mechanism)} | {k.__name__: k for k in (DPSGD, DPA, GaussianSmoothing)}
+    known = {kind.__name__: kind for kind in _kinds(Mechanism)} | {
+        k.__name__: k for k in (DPSGD, DPA, GaussianSmoothing)
+    }
     if unknown := {part["kind"] for part in record} - set(known):
         raise ValueError(f"unknown mechanism {unknown.pop()}; import its class first")
     return compose(*(known[part["kind"]](**{k: v for k, v in part.items() if k != "kind"}) for part in record))

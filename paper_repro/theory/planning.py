@@ -29,7 +29,7 @@ from paper_repro.theory.mechanisms import (
 )
 from .radius import certified_radius, withstands
 
-# %% ../../nbs/theory/13_planning.ipynb #b691933b
+# %% ../../nbs/theory/13_planning.ipynb #8828d6ce
 @dataclass(frozen=True)
 class Option:
     "One way to meet a wish. Where there is none, `mechanism` is `None` and `text` says why."
@@ -79,7 +79,7 @@ class _Wish:
             votes *= 2
         return votes
 
-# %% ../../nbs/theory/13_planning.ipynb #11220d22
+# %% ../../nbs/theory/13_planning.ipynb #e8b413d1
 def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Option:
     q, steps = batch_size / wish.records, max(round(epochs * wish.records / batch_size), 1)
     p1, p2 = wish.bounds(models)
@@ -94,14 +94,19 @@ def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Opt
     while certified_radius(mechanism(), p1[0], p2[0], test_l2=wish.test_l2) < wish.radius:
         sigma *= 1.01
     if sigma * sqrt(steps) > steps * q * wish.records / wish.classes:
-        return Option(f"not possible. It needs noise multiplier {sigma:.4g}, which drowns out a whole class of this dataset.")
+        return Option(
+            f"not possible. It needs noise multiplier {sigma:.4g}, which drowns out a whole class of this dataset."
+        )
     text = f"{models:,} models, sampling rate {q:.6g}, {steps:,} steps, noise multiplier {sigma:.4g}."
     return Option(text, mechanism(), models)
 
-# %% ../../nbs/theory/13_planning.ipynb #202b6870
+# %% ../../nbs/theory/13_planning.ipynb #9a07ca41
 def _plan_dpa(wish: _Wish, votes: int) -> Option:
     partitions = max(int(2 * wish.radius / (2 * wish.agreement - 1)), 1)
-    most, threat = min(wish.records // wish.classes, MAX_PARTITIONS), Threat(additions=wish.radius, test_l2=wish.test_l2)
+    most, threat = (
+        min(wish.records // wish.classes, MAX_PARTITIONS),
+        Threat(additions=wish.radius, test_l2=wish.test_l2),
+    )
     while partitions <= most:
         draws = ceil(votes / partitions) if wish.noise else 1
         top = np.array([int(wish.agreement * partitions + 1e-9) / partitions])
@@ -109,11 +114,16 @@ def _plan_dpa(wish: _Wish, votes: int) -> Option:
         mechanism = compose(DPA(partitions=partitions), *wish.noise)
         if withstands(curve(mechanism, threat), p1, p2)[0]:
             each = f", with {draws} noise draws each" if wish.noise else ""
-            return Option(f"{partitions:,} partitions of about {wish.records // partitions:,} records{each}.", mechanism, partitions, draws)
+            return Option(
+                f"{partitions:,} partitions of about {wish.records // partitions:,} records{each}.",
+                mechanism,
+                partitions,
+                draws,
+            )
         partitions += 1 + partitions // 1000
-    return Option(f"not possible. It needs more than {most:,} partitions, which leaves less than one record of each class in a partition.")
+    return Option(f"not possible. It needs over {most:,} partitions, each with less than one record per class.")
 
-# %% ../../nbs/theory/13_planning.ipynb #61accc34
+# %% ../../nbs/theory/13_planning.ipynb #22a1e7c7
 def plan(
     *,
     dataset_size: int,
@@ -132,25 +142,37 @@ def plan(
     `sigma` is the test noise, by default twice the trigger. `models` is the number of votes that you can afford; by
     default 1,000, or more if the wish needs them. Raises `ValueError`, with the reason, if neither defence can do it.
     """
-    records, classes, test_l2 = whole("dataset_size", dataset_size, 1, 10**12), whole("classes", classes, 2, 100_000), number("test_l2", test_l2)
+    records, classes, test_l2 = (
+        whole("dataset_size", dataset_size, 1, 10**12),
+        whole("classes", classes, 2, 100_000),
+        number("test_l2", test_l2),
+    )
     noise = (GaussianSmoothing(sigma=2 * test_l2 if sigma is None else sigma),) if test_l2 or sigma is not None else ()
     alpha, agreement = number("alpha", alpha, 0, 0.5, above=True), number("agreement", agreement, 0.5, 1, above=True)
     wish = _Wish(records, whole("radius", radius, 0, MAX_RADIUS), test_l2, alpha, classes, agreement, noise)
     if (batch := whole("batch_size", min(128, records) if batch_size is None else batch_size, 1)) > records:
         raise ValueError(f"batch_size {batch} is larger than the dataset's {records} records")
     if radius * classes >= records:
-        raise ValueError(f"radius {radius:,} lets the attacker remove a whole class, about {records // classes:,} records")
+        raise ValueError(
+            f"radius {radius:,} lets the attacker remove a whole class, about {records // classes:,} records"
+        )
     if noise and wish.room(*wish.bounds(10**6)) <= 0:
-        raise ValueError(f"at agreement {agreement:g} the trigger alone can change the prediction; raise sigma above {noise[0].sigma:g}")
+        raise ValueError(f"the trigger alone can flip a {agreement:.0%} vote; raise sigma above {noise[0].sigma:g}")
 
     votes = wish.enough(1000) if models is None else whole("models", models, 1)
     if wish.room(*wish.bounds(votes)) > 0:
         private = _plan_dpsgd(wish, votes, number("epochs", epochs, above=True), batch)
     else:
         least = votes_needed(0.5, classes, alpha)
-        private = Option(f"not possible. {votes} models are too few: even unanimous ones must number {least}, and this wish needs about {wish.enough(votes)}.")
+        private = Option(
+            f"not possible. {votes} models are too few: any radius needs {least}, and this about {wish.enough(votes)}."
+        )
     heading = f"Radius {radius:,} at confidence {1 - alpha:g}, for points on which {agreement:.0%} of the votes agree"
-    result = Plan(heading + (f"; trigger {test_l2:g} with test noise sigma {noise[0].sigma:g}." if noise else "."), private, _plan_dpa(wish, votes))
+    result = Plan(
+        heading + (f"; trigger {test_l2:g} with test noise sigma {noise[0].sigma:g}." if noise else "."),
+        private,
+        _plan_dpa(wish, votes),
+    )
     if result.dpsgd.mechanism is None and result.dpa.mechanism is None:
         raise ValueError(f"DP-SGD: {result.dpsgd.text} DPA: {result.dpa.text}")
     return result

@@ -16,12 +16,12 @@ from .accounting import check_covered, curve, defends_training
 from .duality import Curve, Floats, probabilities
 from .mechanisms import DPA, DPSGD, MAX_RADIUS, Mechanism, Smoothing, Threat, compose
 
-# %% ../../nbs/theory/08_radius.ipynb #b225e89b
+# %% ../../nbs/theory/08_radius.ipynb #3eabfe1a
 def withstands(f: Curve, p1: Floats, p2: Floats) -> np.ndarray:
     "Whether the top class stays strictly ahead under trade-off `f`. Near-ties fail, toward a smaller radius."
     return f(1 - p1) + f(p2) > 1 + 1e-12
 
-# %% ../../nbs/theory/08_radius.ipynb #21c7b8ff
+# %% ../../nbs/theory/08_radius.ipynb #4443dfd9
 EXACT_UP_TO = 400
 
 
@@ -40,7 +40,7 @@ def corners(radius: int, width: int) -> list[tuple[int, int]]:
     blocks = (radius + 1) // width
     return sorted(((i * width + width - 1, radius - i * width) for i in range(blocks)), key=min)
 
-# %% ../../nbs/theory/08_radius.ipynb #8789fff1
+# %% ../../nbs/theory/08_radius.ipynb #c7e95dbc
 Holds = Callable[[int, np.ndarray], np.ndarray]
 
 
@@ -58,7 +58,7 @@ def last_holding(holds: Holds, points: int, top: int) -> np.ndarray:
         searches += [(active[held], trial, bad), (active[~held], good, trial)]
     return level
 
-# %% ../../nbs/theory/08_radius.ipynb #96bfa450
+# %% ../../nbs/theory/08_radius.ipynb #16881d7d
 def _splits_matter(mechanism: Mechanism) -> bool:
     parts = compose(mechanism).parts
     return not all(isinstance(p, (DPA, Smoothing)) or isinstance(p, DPSGD) and p.sampling_rate == 1 for p in parts)
@@ -89,7 +89,13 @@ def _radii(mechanism: Mechanism, trigger: Threat, p1: Floats, p2: Floats) -> np.
 
 
 def certified_radius(
-    mechanism: Mechanism, p1: ArrayLike, p2: ArrayLike, *, test_l2: float = 0.0, test_l1: float = 0.0, train_l2: float = 0.0
+    mechanism: Mechanism,
+    p1: ArrayLike,
+    p2: ArrayLike,
+    *,
+    test_l2: float = 0.0,
+    test_l1: float = 0.0,
+    train_l2: float = 0.0,
 ) -> np.ndarray:
     """The most additions plus removals that cannot change the prediction, even with a trigger; -1 if none holds.
 

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['require']
 
-# %% ../../nbs/training/00_overview.ipynb #62046429
+# %% ../../nbs/training/00_overview.ipynb #9563610b
 from importlib.util import find_spec
 
 
 def require(*packages: str) -> None:
     "Raise an `ImportError` that says what to install, unless all `packages` are present."
     if missing := [package for package in packages if find_spec(package) is None]:
-        raise ImportError(f'training needs {", ".join(missing)}: install paper_repro[train], with pip install ".[train]" in a clone')
+        raise ImportError(
+            f'training needs {", ".join(missing)}: install paper_repro[train], with pip install ".[train]" in a clone'
+        )
 
 
 require("torch", "torchvision", "timm", "sklearn", "joblib", "psutil")

@@ -20,7 +20,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from ..theory.mechanisms import number, whole
 from .features import blurred
 
-# %% ../../nbs/training/03a_backbones.ipynb #702bf08f
+# %% ../../nbs/training/03a_backbones.ipynb #833178a1
 RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
 
 
@@ -63,7 +63,7 @@ def resnet18(classes: int, image_size: int = 0, pretrained: bool = True) -> nn.M
 def _resnet(pretrained: bool) -> Any:
     return _create(RESNET, pretrained)
 
-# %% ../../nbs/training/03a_backbones.ipynb #fe249575
+# %% ../../nbs/training/03a_backbones.ipynb #b1d46294
 @cache
 def _frozen_resnet(pretrained: bool, precision: str, device: torch.device) -> nn.Sequential:
     net = deepcopy(_resnet(pretrained))
@@ -72,7 +72,9 @@ def _frozen_resnet(pretrained: bool, precision: str, device: torch.device) -> nn
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                 block.add_module(first, fuse_conv_bn_eval(conv, norm))
                 block.add_module(second, nn.Identity())
-    stages = nn.Sequential(nn.Sequential(net.conv1, net.act1, net.maxpool, net.layer1), net.layer2, net.layer3, net.layer4)
+    stages = nn.Sequential(
+        nn.Sequential(net.conv1, net.act1, net.maxpool, net.layer1), net.layer2, net.layer3, net.layer4
+    )
     return stages.to(device, getattr(torch, precision), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -97,7 +99,7 @@ class ResNetFeatures:
                 parts.append(normalize(adaptive_avg_pool2d(x.float(), self.grid).flatten(1).sqrt()) / 2**index)
         return normalize(torch.cat(parts, 1))
 
-# %% ../../nbs/training/03a_backbones.ipynb #76aee914
+# %% ../../nbs/training/03a_backbones.ipynb #9ffffd42
 @cache
 def _dino(pretrained: bool, image_size: int, precision: str, device: torch.device) -> nn.Module:
     return _create(DINO, pretrained, img_size=image_size).to(device, getattr(torch, precision))

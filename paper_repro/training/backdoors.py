@@ -13,19 +13,21 @@ import numpy as np
 from ..theory.mechanisms import number, whole
 from .data import Data, pixels
 
-# %% ../../nbs/training/11_backdoors.ipynb #0dc75533
+# %% ../../nbs/training/11_backdoors.ipynb #dbdfe2b6
 def with_trigger(images: np.ndarray, trigger_l2: float) -> np.ndarray:
     "`images` in [0, 1], each moved by at most `trigger_l2`."
     marked = pixels(images)
     marked[:, 0, :2, :2] += np.nextafter(np.float32(number("trigger_l2", trigger_l2) / 2), 0)
     return marked.clip(0, 1)
 
-# %% ../../nbs/training/11_backdoors.ipynb #c4e3e2c6
+# %% ../../nbs/training/11_backdoors.ipynb #ea8e0b38
 def plant(data: Data, poisoned: int, trigger_l2: float, victim: int, target: int) -> Data:
     "`data` with `poisoned` records added, and a test set of clean victims followed by the same with the trigger."
     if data.x_train.ndim != 4 or data.y_test is None:
         raise ValueError("the backdoor needs images and test labels")
-    victim, target = (whole(name, label, 0, len(data.classes) - 1) for name, label in [("victim", victim), ("target", target)])
+    victim, target = (
+        whole(name, label, 0, len(data.classes) - 1) for name, label in [("victim", victim), ("target", target)]
+    )
     sources = data.order[data.y_train[data.order] == victim]
     copies = with_trigger(data.x_train[sources[: whole("poisoned", poisoned, 0, len(sources))]], trigger_l2)
     clean = data.x_test[data.y_test == victim]

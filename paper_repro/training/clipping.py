@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from .independence import check_separate, freeze
 
-# %% ../../nbs/training/07_clipping.ipynb #53c7803b
+# %% ../../nbs/training/07_clipping.ipynb #41966a59
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     "The parameters that training updates."
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -30,7 +30,9 @@ def _loss(model: nn.Module, views: Tensor, labels: Tensor, mixed: bool) -> Tenso
     return cross_entropy(logits.float(), labels.repeat_interleave(views.shape[1]), reduction="sum") / views.shape[1]
 
 
-def add_by_record(model: nn.Module, views: Tensor, labels: Tensor, clip: float, sums: list[Tensor], mixed: bool) -> None:
+def add_by_record(
+    model: nn.Module, views: Tensor, labels: Tensor, clip: float, sums: list[Tensor], mixed: bool
+) -> None:
     "Add each record's clipped gradient to `sums`, with one backward pass per record."
     for record, label in zip(views.split(1), labels.split(1)):
         gradients = torch.autograd.grad(_loss(model, record, label, mixed), trainable(model), materialize_grads=True)
@@ -39,7 +41,7 @@ def add_by_record(model: nn.Module, views: Tensor, labels: Tensor, clip: float, 
             for total, gradient in zip(sums, gradients):
                 total.add_(gradient, alpha=clip / max(norm, clip))
 
-# %% ../../nbs/training/07_clipping.ipynb #61ff3826
+# %% ../../nbs/training/07_clipping.ipynb #58e8dec2
 def _places(layer: nn.Module, inputs: Tensor, gradient: Tensor, records: int) -> tuple[Tensor, Tensor]:
     "Input patches and output gradients in float32, each (records, places, width)."
     inputs, gradient = inputs.float(), gradient.float()
@@ -64,16 +66,20 @@ Adder = Callable[[Tensor, Tensor], Any]
 def _stored(gradients: Tensor) -> tuple[Tensor, Adder]:
     "Squared norms of per-record gradients, and a function that adds their weighted sum to a total."
     rows = gradients.flatten(1)
-    return torch.linalg.vector_norm(rows, dim=1).square(), lambda total, factor: _as_matrix(total).view(-1).addmv_(rows.T, factor)
+    return torch.linalg.vector_norm(
+        rows, dim=1
+    ).square(), lambda total, factor: _as_matrix(total).view(-1).addmv_(rows.T, factor)
 
 
 def _ghost(a: Tensor, g: Tensor) -> tuple[Tensor, Adder]:
     "The same without forming the gradients. The norms are rounded up, since their terms can cancel."
     terms = (a @ a.mT) * (g @ g.mT)
     squared = terms.sum((1, 2)) + torch.finfo(terms.dtype).eps * terms.abs().sum((1, 2))
-    return squared, lambda total, factor: _as_matrix(total).addmm_((g * factor[:, None, None]).flatten(0, 1).T, a.flatten(0, 1))
+    return squared, lambda total, factor: _as_matrix(total).addmm_(
+        (g * factor[:, None, None]).flatten(0, 1).T, a.flatten(0, 1)
+    )
 
-# %% ../../nbs/training/07_clipping.ipynb #a976cff7
+# %% ../../nbs/training/07_clipping.ipynb #6269b5d6
 def _layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
 
@@ -110,10 +116,12 @@ def add_by_layer(model: nn.Module, views: Tensor, labels: Tensor, clip: float, s
     for total, (_, add) in zip(sums, ours):
         add(total, clip / norm.clamp_min(clip))
 
-# %% ../../nbs/training/07_clipping.ipynb #71ffeed2
+# %% ../../nbs/training/07_clipping.ipynb #8e703f41
 def _plain(layer: nn.Module) -> bool:
     if type(layer) is nn.Conv2d:
-        return (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros") and not isinstance(layer.padding, str)
+        return (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros") and not isinstance(
+            layer.padding, str
+        )
     return type(layer) is nn.Linear
 
 
@@ -140,7 +148,9 @@ class Clipper:
             parameter.data = parameter.data.contiguous(memory_format=layout)
         device = trainable(self.model)[0].device
         check_separate(self.model, self.shape, device)
-        self.add = add_by_layer if all(map(_plain, _layers(self.model))) and self._routes_agree(device) else add_by_record
+        self.add = (
+            add_by_layer if all(map(_plain, _layers(self.model))) and self._routes_agree(device) else add_by_record
+        )
 
     def zeros(self) -> list[Tensor]:
         "Empty sums, one for each trainable parameter."

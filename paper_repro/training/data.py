@@ -19,7 +19,7 @@ import pandas as pd
 
 from ..theory.mechanisms import whole
 
-# %% ../../nbs/training/01_data.ipynb #35493652
+# %% ../../nbs/training/01_data.ipynb #00fff2fb
 def as_inputs(x: Any, name: str) -> np.ndarray:
     "Vectors as float32 `(n, d)`; images as uint8 or float32 `(n, channels, height, width)`."
     x = np.asarray(x)
@@ -44,10 +44,13 @@ def pixels(x: np.ndarray) -> np.ndarray:
     "A fresh float32 copy of inputs, with bytes scaled to [0, 1]."
     return x / np.float32(255) if x.dtype == np.uint8 else np.array(x)
 
-# %% ../../nbs/training/01_data.ipynb #cebf3e2c
+# %% ../../nbs/training/01_data.ipynb #9d4ef26a
 def digests(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     "Four 64-bit words for each record, the same on every machine and for bytes or their [0, 1] floats."
-    rows = (pixels(record).astype("<f4", copy=False).tobytes() + int(label).to_bytes(8, "little") for record, label in zip(x, y))
+    rows = (
+        pixels(record).astype("<f4", copy=False).tobytes() + int(label).to_bytes(8, "little")
+        for record, label in zip(x, y)
+    )
     return np.frombuffer(b"".join(hashlib.sha256(row).digest() for row in rows), "<u8").reshape(-1, 4)
 
 
@@ -59,7 +62,7 @@ def fingerprint(*arrays: np.ndarray) -> str:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
 
-# %% ../../nbs/training/01_data.ipynb #634522dd
+# %% ../../nbs/training/01_data.ipynb #9a03733c
 @dataclass(frozen=True, eq=False)
 class Data:
     "A training set and the points to certify, with labels as indices into `classes`. Make one with `make_data`."
@@ -87,7 +90,7 @@ class Data:
         train = fingerprint(self.identity[self.order])
         return {"train": train, "test": fingerprint(*test), "train_size": len(self.x_train), "note": self.note}
 
-# %% ../../nbs/training/01_data.ipynb #ee0e67ad
+# %% ../../nbs/training/01_data.ipynb #737ccc92
 def _split(source: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     "Inputs and labels from an `(x, y)` tuple, a torch dataset, or bare inputs."
     if isinstance(source, tuple) and len(source) == 2:
@@ -107,7 +110,9 @@ def _indices(labels: np.ndarray, count: int, classes: tuple[Any, ...], name: str
         raise ValueError(f"the {name} set has {count} inputs, but labels of shape {labels.shape}")
     indices = pd.Index(classes).get_indexer(pd.Index(labels.ravel().tolist()))
     if (indices < 0).any():
-        raise ValueError(f"the {name} label {labels.ravel()[indices < 0].tolist()[0]!r} is not among the {len(classes)} classes")
+        raise ValueError(
+            f"the {name} label {labels.ravel()[indices < 0].tolist()[0]!r} is not among the {len(classes)} classes"
+        )
     return indices.astype(np.int64)
 
 
@@ -124,7 +129,7 @@ def make_data(train: Any, test: Any, classes: int | Sequence[Any], note: str = "
     y_test = None if y_test is None else _indices(y_test, len(x_test), names, "test")
     return Data(x_train, _indices(y_train, len(x_train), names, "training"), x_test, y_test, names, note)
 
-# %% ../../nbs/training/01_data.ipynb #bc524cc5
+# %% ../../nbs/training/01_data.ipynb #30230055
 def _image_folder(root: Path) -> Data:
     from PIL import Image, ImageOps
     from torchvision.datasets import ImageFolder
@@ -156,7 +161,7 @@ def _npz(path: Path, classes: int | Sequence[Any]) -> Data:
         raise ValueError(f"{path} is not an .npz file of the arrays x_train, y_train, x_test and y_test") from error
     return make_data((arrays[0], arrays[1]), (arrays[2], arrays[3]), classes)
 
-# %% ../../nbs/training/01_data.ipynb #dd79c354
+# %% ../../nbs/training/01_data.ipynb #38b15480
 def load_data(source: str | Path, classes: int | Sequence[Any] = 10, downloads: Path = Path("data")) -> Data:
     "Load `mnist` or `cifar10` through torchvision, scikit-learn's small `digits`, an .npz file or an image folder."
     if source == "digits":
@@ -169,18 +174,26 @@ def load_data(source: str | Path, classes: int | Sequence[Any] = 10, downloads: 
         from torchvision.datasets import CIFAR10, MNIST
 
         try:
-            sides = [(MNIST if source == "mnist" else CIFAR10)(downloads, train, download=True) for train in (True, False)]
+            sides = [
+                (MNIST if source == "mnist" else CIFAR10)(downloads, train, download=True) for train in (True, False)
+            ]
         except (OSError, RuntimeError) as error:
             raise OSError(f"could not download {source}; point to a copy with --data {source}=PATH") from error
         return make_data((sides[0].data, sides[0].targets), (sides[1].data, sides[1].targets), 10)
     path = Path(source).expanduser()
     return _image_folder(path) if path.is_dir() else _npz(path, classes)
 
-# %% ../../nbs/training/01_data.ipynb #5df0d201
+# %% ../../nbs/training/01_data.ipynb #af1e7174
 def validation_split(data: Data, points: int) -> Data:
     "Hold `points` training records out, and put them in the place of the test set."
     held, kept = np.split(data.order, [whole("validation", points, 1, len(data.x_train) - 1)])
-    return replace(data, x_train=data.x_train[kept], y_train=data.y_train[kept], x_test=data.x_train[held], y_test=data.y_train[held])
+    return replace(
+        data,
+        x_train=data.x_train[kept],
+        y_train=data.y_train[kept],
+        x_test=data.x_train[held],
+        y_test=data.y_train[held],
+    )
 
 
 def thin_test_set(data: Data, points: int) -> Data:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_noise', 'Ensemble']
 
-# %% ../../nbs/training/09_ensembles.ipynb #49781abf
+# %% ../../nbs/training/09_ensembles.ipynb #e81a013e
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,14 +14,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..theory.mechanisms import DPA, DPSGD, GaussianSmoothing, Mechanism, Smoothing, compose, parts_of, whole
+from ..theory.mechanisms import DPA, DPSGD, Mechanism, Smoothing, compose, parts_of, whole
 from .data import Data, pixels
 from .features import Encoder, Extractor
 from .independence import choose_device, reproducible
 from .partitions import assign
-from .tasks import Learner, PartitionLearner, Predict, PrivateLearner, Purpose, Task, stream
+from paper_repro.training.tasks import (
+    Learner,
+    PartitionLearner,
+    Predict,
+    PrivateLearner,
+    Purpose,
+    Task,
+    noise_source,
+    stream,
+)
 
-# %% ../../nbs/training/09_ensembles.ipynb #16474a78
+# %% ../../nbs/training/09_ensembles.ipynb #8a403b28
 def record_noise(x: np.ndarray, identity: np.ndarray, noise: Smoothing, seed: int) -> np.ndarray:
     "Each record plus noise that depends only on `seed` and on the record itself."
     noisy = pixels(x)
@@ -29,7 +38,7 @@ def record_noise(x: np.ndarray, identity: np.ndarray, noise: Smoothing, seed: in
         record += noise.sample(stream(seed, Purpose.RECORD_NOISE, *map(int, digest[2:])), record.shape)
     return noisy
 
-# %% ../../nbs/training/09_ensembles.ipynb #86cd5fb8
+# %% ../../nbs/training/09_ensembles.ipynb #19929561
 @dataclass(eq=False)
 class Ensemble:
     """Models trained on `data` under `mechanism`: one DP-SGD or DPA part, and at most one smoothing.
@@ -61,7 +70,9 @@ class Ensemble:
             raise ValueError(f"{type(self.learner).__name__} cannot be trained under {type(self.training).__name__}")
         self.seed, self.draws = whole("seed", self.seed, 0, 2**53), whole("draws", self.draws, 1)
         if self.draws > 1 and not (self.noise and isinstance(self.training, DPA)):
-            raise ValueError("draws above 1 need DPA with test noise: draws that share a DP-SGD model are not independent")
+            raise ValueError(
+                "draws above 1 need DPA with test noise: draws that share a DP-SGD model are not independent"
+            )
         self.models = self.training.partitions if isinstance(self.training, DPA) else whole("models", self.models, 1)
         steps = [self.training.steps] if isinstance(self.training, DPSGD) else [0]
         self.stops = sorted({*steps, *(whole("a checkpoint", stop, 1, steps[0]) for stop in self.checkpoints)})
@@ -69,11 +80,17 @@ class Ensemble:
     def mechanisms(self) -> list[Mechanism]:
         "The mechanism behind each set of votes, one for each of `stops`."
         noise, training = [self.noise] if self.noise else [], self.training
-        return [compose(replace(training, steps=stop) if isinstance(training, DPSGD) else training, *noise) for stop in self.stops]
+        return [
+            compose(replace(training, steps=stop) if isinstance(training, DPSGD) else training, *noise)
+            for stop in self.stops
+        ]
 
     def groups(self) -> list[range]:
         "The units of work. They are fixed, so a model is computed alike wherever it runs."
-        return [range(start, min(start + self.learner.group, self.models)) for start in range(0, self.models, self.learner.group)]
+        return [
+            range(start, min(start + self.learner.group, self.models))
+            for start in range(0, self.models, self.learner.group)
+        ]
 
     @property
     def raw(self) -> bool:
@@ -100,10 +117,19 @@ class Ensemble:
         if self._prepared is None:
             train, test = self.data.x_train, self.data.x_test
             if not (self.input_sigma or self.raw):
-                train = self.encode(record_noise(train, self.data.identity, self.noise, self.seed) if self.noise else train, workers)
+                train = self.encode(
+                    record_noise(train, self.data.identity, self.noise, self.seed) if self.noise else train, workers
+                )
             members = assign(self.data, self.models) if isinstance(self.training, DPA) else []
             self._prepared = train, test if self.noise else self.encode(test, workers), members
         return self._prepared
+
+    def _noisy_chunks(self, x: np.ndarray, model: int) -> Iterator[np.ndarray]:
+        fill = noise_source(stream(self.seed, Purpose.INPUT_NOISE, model), torch.device("cpu"))
+        for start in range(0, len(x), 512):
+            chunk = pixels(x[start : start + 512])
+            fill(noise := torch.empty(chunk.shape), self.input_sigma)
+            yield np.add(chunk, noise.numpy(), out=chunk)
 
     def task(self, model: int) -> Task:
         "All that model number `model` gets to see."
@@ -111,11 +137,11 @@ class Ensemble:
         if members:
             x, y = x[members[model]], y[members[model]]
         if self.input_sigma:
-            rng, noise = stream(self.seed, Purpose.INPUT_NOISE, model), GaussianSmoothing(sigma=self.input_sigma)
-            chunks = (x[start : start + 2048] for start in range(0, len(x), 2048))
-            x = np.concatenate([self.encode(pixels(c) + noise.sample(rng, c.shape), keep=False) for c in chunks])
+            x = np.concatenate([self.encode(chunk, keep=False) for chunk in self._noisy_chunks(x, model)])
         own_noise = self.noise if self.raw and not self.input_sigma else None
-        return Task(x, y, len(self.data.classes), stream(self.seed, Purpose.MODEL, model), choose_device(self.device), own_noise)
+        return Task(
+            x, y, len(self.data.classes), stream(self.seed, Purpose.MODEL, model), choose_device(self.device), own_noise
+        )
 
     def train(self, group: range) -> Iterator[list[Predict]]:
         "The group's models at each of `stops`. A partition with one class votes for it; an empty one by its index."
@@ -124,7 +150,9 @@ class Ensemble:
             yield from self.learner.train(tasks, self.training, self.stops)
         elif isinstance(self.learner, PartitionLearner):
             yield [
-                self.learner.train(task) if len(np.unique(task.y)) > 1 else _always(task.y[0] if len(task.y) else model % task.classes)
+                self.learner.train(task)
+                if len(np.unique(task.y)) > 1
+                else _always(task.y[0] if len(task.y) else model % task.classes)
                 for model, task in zip(group, tasks)
             ]
 
@@ -135,7 +163,11 @@ class Ensemble:
             if self.noise is None:
                 yield predict(test)
             else:
-                yield predict(self.encode(pixels(test) + self.noise.sample(stream(self.seed, Purpose.TEST_NOISE, draw), test.shape)))
+                yield predict(
+                    self.encode(
+                        pixels(test) + self.noise.sample(stream(self.seed, Purpose.TEST_NOISE, draw), test.shape)
+                    )
+                )
 
     def vote(self, group: range) -> np.ndarray:
         "Train a group of models and count their votes, as (stops, test points, classes)."

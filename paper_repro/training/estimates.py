@@ -19,7 +19,7 @@ from .ensembles import Ensemble
 from .independence import choose_device, reproducible
 from .networks import PartitionNetwork
 
-# %% ../../nbs/training/12_estimates.ipynb #afbad15d
+# %% ../../nbs/training/12_estimates.ipynb #a82a5fd5
 BARE_WORKER = 7e8  # bytes that a process holds once it has imported torch
 
 
@@ -32,7 +32,9 @@ class Estimate:
     disk_gb: float
 
     def __str__(self) -> str:
-        duration = f"{self.hours:,.1f} hours" if self.hours >= 1 else f"{self.hours:.2f} hours ({60 * self.hours:.1f} minutes)"
+        duration = (
+            f"{self.hours:,.1f} hours" if self.hours >= 1 else f"{self.hours:.2f} hours ({60 * self.hours:.1f} minutes)"
+        )
         return f"about {duration}, {self.memory_gb:.1f} GB of memory, {self.disk_gb:.2f} GB of disk"
 
 
@@ -45,9 +47,9 @@ def _seconds(action: Callable[[], object]) -> float:
 def _miniature(ensemble: Ensemble) -> Ensemble:
     data, training, learner = ensemble.data, ensemble.training, ensemble.learner
     if isinstance(training, DPSGD):
-        batch = training.sampling_rate * len(data.x_train)
-        records, steps = min(int(2 * batch) + 64, len(data.x_train)), 2 if learner.takes_images else 128
-        training = replace(training, sampling_rate=min(batch / records, 1), steps=steps, input_sigma=0)
+        batch = int(training.sampling_rate * len(data.x_train)) + 1
+        records = min(batch, 400 // getattr(learner, "views", 1) + 1)
+        training = replace(training, sampling_rate=1, steps=2 if learner.takes_images else 128, input_sigma=0)
     else:
         records, training = min(max(len(data.x_train) // training.partitions, 2), 256), DPA(partitions=1)
         learner = replace(learner, max_epochs=1) if isinstance(learner, PartitionNetwork) else learner
@@ -57,7 +59,7 @@ def _miniature(ensemble: Ensemble) -> Ensemble:
     halfway = (training.steps // 2,) if isinstance(training, DPSGD) else ()
     return replace(ensemble, data=small, mechanism=mechanism, learner=learner, checkpoints=halfway, cache=None)
 
-# %% ../../nbs/training/12_estimates.ipynb #d87a1f59
+# %% ../../nbs/training/12_estimates.ipynb #7b222ef6
 def estimate(ensemble: Ensemble, models: int, workers: int) -> Estimate:
     "Time a miniature of `ensemble`, and scale it up to `models` models on `workers` workers like this one."
     small, process = _miniature(ensemble), psutil.Process()
@@ -70,7 +72,12 @@ def estimate(ensemble: Ensemble, models: int, workers: int) -> Estimate:
         run = small.train(group)
         predict = next(run)[0]
         if isinstance(ensemble.training, DPSGD):
-            per_model = _seconds(lambda: next(run)) / len(group) * ensemble.training.steps / small.stops[0]
+            steps = (
+                ensemble.training.steps
+                / small.stops[0]
+                * max(ensemble.training.sampling_rate * records / len(table), 1)
+            )
+            per_model = _seconds(lambda: next(run)) / len(group) * steps
         else:
             passes = getattr(ensemble.learner, "max_epochs", 1) * max(records / ensemble.models / len(table), 1)
             per_model = _seconds(lambda: next(small.train(group))) * passes
@@ -85,6 +92,10 @@ def estimate(ensemble: Ensemble, models: int, workers: int) -> Estimate:
     memory = before + records * table[0].nbytes * tables + workers * working + (workers > 1) * workers * BARE_WORKER
     if choose_device(ensemble.device).type == "cuda":
         memory += torch.cuda.max_memory_allocated()
-    kept = (records + (models * ensemble.draws if ensemble.noise else 1) * points) * any(getattr(e.extractor, "costly", False) for e in small.encoders)
-    disk = kept * table[0].nbytes + len(ensemble.groups()) * len(ensemble.stops) * (4096 + points * len(ensemble.data.classes) / 4)
+    kept = (records + (models * ensemble.draws if ensemble.noise else 1) * points) * any(
+        getattr(e.extractor, "costly", False) for e in small.encoders
+    )
+    disk = kept * table[0].nbytes + len(ensemble.groups()) * len(ensemble.stops) * (
+        4096 + points * len(ensemble.data.classes) / 4
+    )
     return Estimate(seconds / workers / 3600, memory / 1e9, disk / 1e9)

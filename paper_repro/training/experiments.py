@@ -29,8 +29,13 @@ from .runs import Executor, Run, default_workers, locally
 from .tasks import PrivateLearner
 from ..votes import Votes
 
-# %% ../../nbs/training/13_experiments.ipynb #c1757b63
-LEARNERS: dict[str, Any] = {"dpsgd-head": LinearHead, "dpsgd-network": PrivateNetwork, "dpa-head": RidgeHead, "dpa-network": PartitionNetwork}
+# %% ../../nbs/training/13_experiments.ipynb #2fada86f
+LEARNERS: dict[str, Any] = {
+    "dpsgd-head": LinearHead,
+    "dpsgd-network": PrivateNetwork,
+    "dpa-head": RidgeHead,
+    "dpa-network": PartitionNetwork,
+}
 FEATURES: dict[str, Any] = {"resnet18": ResNetFeatures, "dinov2": DinoFeatures, "strokes": Strokes, "cosines": Cosines}
 
 
@@ -55,26 +60,36 @@ def _schedule(values: _Values) -> dict[int, float]:
     size = whole("dataset_size", values["dataset_size"], 1)
     if whole("batch_size", values["batch_size"], 1) > size:
         raise ValueError(f"batch_size {values['batch_size']} is larger than the dataset's {size} records")
-    return {round(number("epochs", epochs, above=True) * size / values["batch_size"]): epochs for epochs in values["epochs"] or [0]}
+    return {
+        round(number("epochs", epochs, above=True) * size / values["batch_size"]): epochs
+        for epochs in values["epochs"] or [0]
+    }
 
 
 def _mechanism(values: _Values) -> Mechanism:
     training: Mechanism
     if issubclass(values.pick("learner", LEARNERS)[0], PrivateLearner):
         steps, rate = max(_schedule(values)), values["batch_size"] / values["dataset_size"]
-        training = DPSGD(sampling_rate=rate, noise_multiplier=values["noise_multiplier"], steps=steps, input_sigma=values.get("input_sigma", 0))
+        training = DPSGD(
+            sampling_rate=rate,
+            noise_multiplier=values["noise_multiplier"],
+            steps=steps,
+            input_sigma=values.get("input_sigma", 0),
+        )
     else:
         training = DPA(partitions=values["partitions"])
     return compose(training, *([GaussianSmoothing(sigma=values["test_sigma"])] if values.get("test_sigma") else []))
 
-# %% ../../nbs/training/13_experiments.ipynb #a3ac3d44
+# %% ../../nbs/training/13_experiments.ipynb #7d4dca92
 _load = lru_cache(maxsize=2)(load_data)
 
 
 def _data(values: _Values, downloads: Path) -> Data:
     data = _load(values["source"], values["classes"], downloads)
     if len(data.classes) != values["classes"]:
-        raise ValueError(f"{values['source']} has {len(data.classes)} classes, but the settings say {values['classes']}")
+        raise ValueError(
+            f"{values['source']} has {len(data.classes)} classes, but the settings say {values['classes']}"
+        )
     if values.get("validation"):
         data = validation_split(data, values["validation"])
     if "poisoned" in values:
@@ -92,7 +107,7 @@ def _factory(values: _Values) -> Callable[[], Any]:
 
 
 def build_run(settings: Mapping[str, Any], place: Mapping[str, Any]) -> Run:
-    "The run for one experiment's `settings`. `place` is the `[run]` section: paths and device, which votes do not record."
+    "The run for one experiment's `settings`. `place` is the `[run]` section, which votes do not record."
     values = _Values(settings)
     if "precision" in values:
         values["precision"] = choose_precision(values["precision"], choose_device(place["device"]))
@@ -102,11 +117,19 @@ def build_run(settings: Mapping[str, Any], place: Mapping[str, Any]) -> Run:
     data, private = _data(values, place["downloads"]), isinstance(learner, PrivateLearner)
     if private and values["batch_size"] > len(data.x_train):
         raise ValueError(f"batch_size {values['batch_size']} is larger than the dataset's {len(data.x_train)} records")
-    options = {"models": values["models"], "checkpoints": tuple(_schedule(values))} if private else {"draws": values.get("draws", 1)}
-    ensemble = Ensemble(data, mechanism, learner, features, seed=values["seed"], device=place["device"], cache=place["cache"], **options)
-    return Run(ensemble, {key: value for key, value in values.items() if key != "source"}, place["out"] / values["scale"])
+    options = (
+        {"models": values["models"], "checkpoints": tuple(_schedule(values))}
+        if private
+        else {"draws": values.get("draws", 1)}
+    )
+    ensemble = Ensemble(
+        data, mechanism, learner, features, seed=values["seed"], device=place["device"], cache=place["cache"], **options
+    )
+    return Run(
+        ensemble, {key: value for key, value in values.items() if key != "source"}, place["out"] / values["scale"]
+    )
 
-# %% ../../nbs/training/13_experiments.ipynb #42fb370b
+# %% ../../nbs/training/13_experiments.ipynb #ff03d384
 def _save(run: Run, totals: Sequence[Votes], folder: Path) -> Iterator[Path]:
     values = _Values(totals[0].settings)
     epochs = _schedule(values) if isinstance(run.ensemble.training, DPSGD) else {}
@@ -126,7 +149,8 @@ def run_experiments(
     train: bool = True,
 ) -> list[Path]:
     "Print what the `chosen` experiments will cost, train what is left of them, and write their votes."
-    hours, written = 0.0, []
+    hours = 0.0
+    written: list[Path] = []
     for settings in chosen:
         run = build_run(settings, place)
         if models := sum(map(len, run.pending(shard))):

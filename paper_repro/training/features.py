@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Extractor', 'windows', 'blurred', 'Cosines', 'straighten', 'Strokes', 'cached', 'Encoder']
 
-# %% ../../nbs/training/03_features.ipynb #75e1f28e
+# %% ../../nbs/training/03_features.ipynb #ecc66dce
 import hashlib
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
@@ -28,7 +29,7 @@ from .independence import batch_effect, choose_device, freeze, reproducible
 
 Extractor = Callable[[Tensor], Tensor]
 
-# %% ../../nbs/training/03_features.ipynb #2b405f50
+# %% ../../nbs/training/03_features.ipynb #477a1a20
 def windows(centres: Tensor, length: int, width: float) -> Tensor:
     "One row of Gaussian weights over `length` pixels for each of `centres`, each adding up to 1."
     return (-((torch.arange(length, device=centres.device) - centres[:, None]) ** 2) / (2 * width**2)).softmax(1)
@@ -43,7 +44,12 @@ def blurred(images: Tensor, width: float) -> Tensor:
     rows, columns = (windows(torch.arange(n, device=images.device), n, width) for n in images.shape[2:])
     return rows @ images @ columns.T
 
-# %% ../../nbs/training/03_features.ipynb #bce0b1d7
+# %% ../../nbs/training/03_features.ipynb #dc3ed45e
+@cache
+def _cosines(length: int) -> Tensor:
+    return torch.tensor(dct(np.eye(length), norm="ortho", axis=0), dtype=torch.float32)
+
+
 @dataclass(frozen=True)
 class Cosines:
     "The `grid` by `grid` lowest spatial frequencies of each channel."
@@ -52,10 +58,10 @@ class Cosines:
     batch: ClassVar[int] = 512
 
     def __call__(self, images: Tensor) -> Tensor:
-        rows, columns = (images.new_tensor(dct(np.eye(n), norm="ortho", axis=0)[: self.grid]) for n in blurred(images, 0).shape[2:])
-        return (rows @ (images @ columns.T)).flatten(1)
+        rows, columns = (_cosines(n)[: self.grid].to(images.device) for n in blurred(images, 0).shape[2:])
+        return ((images @ columns.T).mT @ rows.T).flatten(1)
 
-# %% ../../nbs/training/03_features.ipynb #2abe040c
+# %% ../../nbs/training/03_features.ipynb #f9439d9d
 def straighten(images: Tensor) -> Tensor:
     "Undo each grey image's shift, slant and most of its size, as measured by its own ink."
     ink = images[:, 0].clamp_min(0) + 1e-6
@@ -72,7 +78,7 @@ def straighten(images: Tensor) -> Tensor:
     affine = torch.cat([width, slant * height, centre_u, 0 * width, height, centre_v], 1).view(-1, 2, 3)
     return grid_sample(images, affine_grid(affine, list(images.shape), align_corners=False), align_corners=False)
 
-# %% ../../nbs/training/03_features.ipynb #688d83cd
+# %% ../../nbs/training/03_features.ipynb #84e784fc
 @dataclass(frozen=True)
 class Strokes:
     "Histograms of edge direction on a `grid`, for light writing on a dark ground. Set `blur` for noisy inputs."
@@ -88,10 +94,12 @@ class Strokes:
         angles = torch.arange(16, device=images.device)[:, None, None] * (torch.pi / 8)
         aligned = torch.addcmul(dx / strength * angles.cos(), dy / strength, angles.sin()).clamp_min_(0.01)
         edges = aligned.pow_(3).square_().square_().mul_(strength)
-        rows, columns = (windows(torch.linspace(n / 7, n * 6 / 7 - 1, self.grid).to(images), n, n * 0.08) for n in images.shape[2:])
+        rows, columns = (
+            windows(torch.linspace(n / 7, n * 6 / 7 - 1, self.grid).to(images), n, n * 0.08) for n in images.shape[2:]
+        )
         return normalize((rows @ (edges @ columns.T)).flatten(1) ** 0.35)
 
-# %% ../../nbs/training/03_features.ipynb #141b1d2b
+# %% ../../nbs/training/03_features.ipynb #1225c855
 def cached(folder: Path, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     "The array stored for `key` in `folder`, computed and stored first if need be."
     path = folder / f"{hashlib.sha256(f'{__version__} {key}'.encode()).hexdigest()[:24]}.npy"
@@ -105,7 +113,7 @@ def cached(folder: Path, key: str, compute: Callable[[], np.ndarray]) -> np.ndar
     except (ValueError, EOFError) as error:
         raise ValueError(f"the cached features {path} are damaged; delete the file and run again") from error
 
-# %% ../../nbs/training/03_features.ipynb #41a9cac0
+# %% ../../nbs/training/03_features.ipynb #69b4006b
 class Encoder:
     "Applies `extractor` to inputs of this `shape` so that no record affects another. `None` flattens them."
 
@@ -116,7 +124,9 @@ class Encoder:
             with reproducible():
                 effect = batch_effect(self._apply, (self.batch, *shape), self.device)
             if effect > 1e-4:
-                raise ValueError("the feature extractor mixes records: its output depends on the rest of the batch, or on chance")
+                raise ValueError(
+                    "the feature extractor mixes records: its output depends on the rest of the batch, or on chance"
+                )
             self.batch = 1 if effect else self.batch
 
     @property
@@ -134,16 +144,22 @@ class Encoder:
         batch = pixels(x if len(x) == self.batch else np.resize(x, (self.batch, *x.shape[1:])))
         return self._apply(torch.from_numpy(batch).to(self.device))[: len(x)].cpu().numpy()
 
-    def __call__(self, x: np.ndarray, workers: int = 1, cache: Path | None = None) -> np.ndarray:
-        "The features of `x`. Those of an extractor that is marked `costly` are kept in the folder `cache`."
-        if cache and getattr(self.extractor, "costly", False):
-            return cached(cache, f"{self.extractor!r} {self.device.type} {fingerprint(x)}", lambda: self(x, workers))
+    def __call__(self, x: np.ndarray, workers: int = 1, folder: Path | None = None) -> np.ndarray:
+        "The features of `x`. Those of an extractor that is marked `costly` are kept in `folder`."
+        if folder and getattr(self.extractor, "costly", False):
+            return cached(folder, f"{self.extractor!r} {self.device.type} {fingerprint(x)}", lambda: self(x, workers))
         if self.extractor is None:
             return pixels(x).reshape(len(x), -1)
         batches = [x[start : start + self.batch] for start in range(0, len(x), self.batch)]
         with reproducible():
-            parts = Parallel(workers, backend="threading")(map(delayed(self._padded), batches)) if workers > 1 else map(self._padded, batches)
+            parts = (
+                Parallel(workers, backend="threading")(map(delayed(self._padded), batches))
+                if workers > 1
+                else map(self._padded, batches)
+            )
             features = np.concatenate(list(parts))
         if not np.isfinite(features).all():
-            raise ValueError(f"the features of input {np.isfinite(features).all(1).argmin()} hold NaN or infinite values")
+            raise ValueError(
+                f"the features of input {np.isfinite(features).all(1).argmin()} hold NaN or infinite values"
+            )
         return features

@@ -20,7 +20,7 @@ from torch.nn.functional import normalize, pad
 from ..theory.mechanisms import DPSGD, number, whole
 from .tasks import BLOCK, Predict, PrivateLearner, Task, noise_source, poisson_batches
 
-# %% ../../nbs/training/05_heads.ipynb #8909625f
+# %% ../../nbs/training/05_heads.ipynb #c6d5aeca
 @dataclass(eq=False)
 class Heads:
     "Several linear classifiers: `weight` is (models, classes, features), `bias` and `centre` match it."
@@ -52,8 +52,10 @@ class Heads:
         norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-12)
         return ((rows @ weight.T) / norm + (self.bias[model] - weight @ self.centre[model].T).T).argmax(1).cpu().numpy()
 
-# %% ../../nbs/training/05_heads.ipynb #4763eb3c
-def _batches(tasks: Sequence[Task], rate: float, shape: tuple[int, int], deviation: float) -> Iterator[tuple[Tensor, Tensor]]:
+# %% ../../nbs/training/05_heads.ipynb #e097717c
+def _batches(
+    tasks: Sequence[Task], rate: float, shape: tuple[int, int], deviation: float
+) -> Iterator[tuple[Tensor, Tensor]]:
     "For each step: record indices (models, width), with -1 as padding, and noise (models, *shape)."
     first = tasks[0]
     sources = [noise_source(task.rng, first.device) for task in tasks]
@@ -69,7 +71,7 @@ def _batches(tasks: Sequence[Task], rate: float, shape: tuple[int, int], deviati
         for step, width in enumerate(sizes.max(0).clip(1)):
             yield indices[:, step, :width], noise[:, step]
 
-# %% ../../nbs/training/05_heads.ipynb #1cd359cf
+# %% ../../nbs/training/05_heads.ipynb #982b63cd
 class _Table:
     "The tasks' features at unit length: one copy if they share them, or else one each."
 
@@ -91,10 +93,12 @@ class _Table:
     def squared_distance(self, centre: Tensor) -> Tensor:
         "From each model's centre to each record, rounded up."
         parts = (part.float() for part in self.rows.split(512, dim=1))
-        partial_sums = torch.cat([x.square().sum(2) - 2 * (centre.view(len(x), -1, x.shape[2]) @ x.mT).flatten(0, 1) for x in parts], 1)
+        partial_sums = torch.cat(
+            [x.square().sum(2) - 2 * (centre.view(len(x), -1, x.shape[2]) @ x.mT).flatten(0, 1) for x in parts], 1
+        )
         return (partial_sums + centre.square().sum(2)).clamp_min(0) + 2e-6
 
-# %% ../../nbs/training/05_heads.ipynb #ef263537
+# %% ../../nbs/training/05_heads.ipynb #cd86d94c
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(PrivateLearner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -131,8 +135,17 @@ class LinearHead(PrivateLearner):
         centring = min(self.centring_steps, stops[0] // 5)
         centre = self._centre(table, islice(batches, centring))
         length = pad((self.feature_scale**2 * table.squared_distance(centre) + 1).sqrt(), (1, 0), value=torch.inf)
-        heads = Heads(centre.new_zeros(len(tasks), *shape), centre.new_zeros(len(tasks), shape[0], 1), centre, self.feature_scale)
+        heads = Heads(
+            centre.new_zeros(len(tasks), *shape), centre.new_zeros(len(tasks), shape[0], 1), centre, self.feature_scale
+        )
         for done, stop in pairwise([centring, *stops]):
             for chosen, noise in islice(batches, stop - done):
-                heads.step(table.gather(chosen), labels[chosen][:, None], length.gather(1, chosen + 1)[:, None], noise, self.clip_norm, rate)
+                heads.step(
+                    table.gather(chosen),
+                    labels[chosen][:, None],
+                    length.gather(1, chosen + 1)[:, None],
+                    noise,
+                    self.clip_norm,
+                    rate,
+                )
             yield [partial(heads.predict, model) for model in range(len(tasks))]

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/training/02_independence.ipynb #30b19730
+# %% ../../nbs/training/02_independence.ipynb #9bf12299
 def freeze(model: nn.Module) -> nn.Module:
     "Put `model` in eval mode, which also turns dropout off, and stop its BatchNorm layers from training."
     for layer in model.modules():
@@ -20,7 +20,7 @@ def freeze(model: nn.Module) -> nn.Module:
             layer.requires_grad_(False)
     return model.eval()
 
-# %% ../../nbs/training/02_independence.ipynb #821114f2
+# %% ../../nbs/training/02_independence.ipynb #52d9acc8
 def batch_effect(function: Callable[[Tensor], Tensor], shape: tuple[int, ...], device: torch.device) -> float:
     "How much a record's output depends on its batch and its place in it, relative to the output's size."
     generator = torch.Generator().manual_seed(0)
@@ -34,7 +34,7 @@ def batch_effect(function: Callable[[Tensor], Tensor], shape: tuple[int, ...], d
             effect = max(effect, float((change.abs().max() / before.abs().max().clamp_min(1e-30)).nan_to_num(1.0)))
     return effect
 
-# %% ../../nbs/training/02_independence.ipynb #230a15f5
+# %% ../../nbs/training/02_independence.ipynb #a9351181
 def check_separate(model: nn.Module, shape: tuple[int, ...], device: torch.device) -> None:
     "Refuse a `model` in which one record, of this `shape`, can influence another's output or gradient."
     state = [tensor.clone() for tensor in model.state_dict().values()]
@@ -50,7 +50,7 @@ def check_separate(model: nn.Module, shape: tuple[int, ...], device: torch.devic
     if not all(map(torch.equal, state, model.state_dict().values())):
         raise ValueError("the model mixes records: running it changes its stored statistics")
 
-# %% ../../nbs/training/02_independence.ipynb #f05286e2
+# %% ../../nbs/training/02_independence.ipynb #22fc4b43
 @contextmanager
 def reproducible() -> Iterator[None]:
     "Run torch on one thread, with deterministic kernels and true float32 arithmetic."

@@ -34,7 +34,7 @@ from paper_repro.training.tasks import (
     poisson_batches,
 )
 
-# %% ../../nbs/training/08_networks.ipynb #79d02967
+# %% ../../nbs/training/08_networks.ipynb #8198a1e0
 @contextmanager
 def _seeded(task: Task) -> Iterator[None]:
     "Seed torch's global generator, and let it use only deterministic kernels."
@@ -63,7 +63,7 @@ def _predict(model: nn.Module, task: Task, points: np.ndarray) -> np.ndarray:
     batches = (task.tensor(pixels(points[start : start + 300])) for start in range(0, len(points), 300))
     return torch.cat([model(batch).argmax(1) for batch in batches]).cpu().numpy()
 
-# %% ../../nbs/training/08_networks.ipynb #1d3bcb8b
+# %% ../../nbs/training/08_networks.ipynb #08e38802
 def _noisy(x: Tensor, task: Task, seeds: np.ndarray) -> Tensor:
     "`x` with fresh test-time noise, drawn from one seed for each row."
     if task.noise is None:
@@ -73,9 +73,12 @@ def _noisy(x: Tensor, task: Task, seeds: np.ndarray) -> Tensor:
         for row, seed in zip(noise, seeds):
             noise_source(np.random.default_rng(seed), x.device)(row, task.noise.sigma)
         return x + noise
-    return x + task.tensor(np.stack([task.noise.sample(np.random.default_rng(seed), x.shape[1:]) for seed in seeds])).float()
+    return (
+        x
+        + task.tensor(np.stack([task.noise.sample(np.random.default_rng(seed), x.shape[1:]) for seed in seeds])).float()
+    )
 
-# %% ../../nbs/training/08_networks.ipynb #fc59326a
+# %% ../../nbs/training/08_networks.ipynb #acce6d06
 def augment(images: Tensor, moves: Tensor, shift: int) -> Tensor:
     "Views (records, views, C, H, W). `moves` is (records, views, 3): top and left in 0..2 shift, and a mirror flag."
     height, width = images.shape[2:]
@@ -85,7 +88,7 @@ def augment(images: Tensor, moves: Tensor, shift: int) -> Tensor:
     record = torch.arange(len(images), device=images.device)[:, None, None, None]
     return padded[record, rows[..., None], columns[..., None, :]].permute(0, 1, 4, 2, 3)
 
-# %% ../../nbs/training/08_networks.ipynb #57f70122
+# %% ../../nbs/training/08_networks.ipynb #915c7171
 @dataclass(frozen=True)
 class PrivateNetwork(PrivateLearner):
     """DP-SGD on every trainable parameter of the model that `factory` returns, with BatchNorm frozen.
@@ -115,7 +118,9 @@ class PrivateNetwork(PrivateLearner):
     def step(self, clipper: Clipper, task: Task, batch: np.ndarray, noise: list[Tensor]) -> None:
         "One step on the records `batch`. `noise` is already scaled, and is overwritten."
         x, seeds = task.tensor(pixels(task.x[batch])), task.rng.integers(2**63, size=len(batch))
-        moves = task.tensor(task.rng.integers([2 * self.shift + 1] * 2 + [1 + self.flip], size=(len(batch), self.views, 3)))
+        moves = task.tensor(
+            task.rng.integers([2 * self.shift + 1] * 2 + [1 + self.flip], size=(len(batch), self.views, 3))
+        )
 
         def views_of(part: slice) -> Tensor:
             copies = x[part, None].expand(-1, self.views, *x.shape[1:])
@@ -141,7 +146,7 @@ class PrivateNetwork(PrivateLearner):
                 self.step(clipper, task, batch, noise)
             yield [partial(_predict, model, task)]
 
-# %% ../../nbs/training/08_networks.ipynb #2e0810cd
+# %% ../../nbs/training/08_networks.ipynb #212a1f38
 @dataclass(frozen=True)
 class PartitionNetwork(PartitionLearner):
     "Adam on the whole model that `factory` returns. The defaults are the paper's Appendix B."
@@ -162,7 +167,7 @@ class PartitionNetwork(PartitionLearner):
             whole(name, getattr(self, name), least)
 
     def _epoch(self, model: nn.Module, optimizer: torch.optim.Optimizer, task: Task, x: Tensor, y: Tensor) -> int:
-        "Train for one epoch, and count the records that were right. BatchNorm needs two, so a lone last one joins the batch before."
+        "Train an epoch and count the hits. BatchNorm needs two records, so a lone last one joins the batch before."
         correct = y.new_zeros(())
         for batch in np.split(task.rng.permutation(len(y)), range(self.batch_size, len(y) - 1, self.batch_size)):
             rows = task.tensor(batch)
@@ -177,7 +182,9 @@ class PartitionNetwork(PartitionLearner):
         x, y = task.tensor(pixels(task.x)), task.tensor(task.y)
         with _seeded(task):
             model = _build(self.factory, task).train()
-            optimizer = torch.optim.Adam(trainable(model), self.learning_rate, weight_decay=self.weight_decay, fused=True)
+            optimizer = torch.optim.Adam(
+                trainable(model), self.learning_rate, weight_decay=self.weight_decay, fused=True
+            )
             schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.max_epochs)
             best, best_epoch = -1, 0
             for epoch in range(self.max_epochs):

@@ -23,7 +23,7 @@ from .runs import Run
 from .tasks import Learner
 from ..votes import Votes
 
-# %% ../../nbs/training/14_own_data.ipynb #35577ccc
+# %% ../../nbs/training/14_own_data.ipynb #460ccd86
 def _learner(model: Any, partitioned: bool) -> Learner:
     if model is None:
         return RidgeHead() if partitioned else LinearHead()
@@ -34,7 +34,9 @@ def _learner(model: Any, partitioned: bool) -> Learner:
             raise ValueError("a scikit-learn estimator can be certified with DPA only; DP-SGD needs a torch model")
         return Estimator(model)
     if not callable(model):
-        raise ValueError(f"model must be a torch model, a function that returns one, or a scikit-learn estimator, not {model!r}")
+        raise ValueError(
+            f"model must be a torch model, a function that returns one, or a scikit-learn estimator, not {model!r}"
+        )
     factory = (lambda: model) if isinstance(model, nn.Module) else model
     return PartitionNetwork(factory) if partitioned else PrivateNetwork(factory)
 

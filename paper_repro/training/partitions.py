@@ -18,14 +18,14 @@ from ..theory.mechanisms import number
 from .data import Data
 from .tasks import PartitionLearner, Predict, Task
 
-# %% ../../nbs/training/06_partitions.ipynb #9fd7a520
+# %% ../../nbs/training/06_partitions.ipynb #410ad3f6
 def assign(data: Data, partitions: int) -> list[np.ndarray]:
     "The training indices of each partition, in an order that depends on content alone."
     bucket = (data.identity[data.order, 0] % np.uint64(partitions)).astype(np.intp)
     ends = np.cumsum(np.bincount(bucket, minlength=partitions))
     return np.split(data.order[np.argsort(bucket, kind="stable")], ends[:-1])
 
-# %% ../../nbs/training/06_partitions.ipynb #54a9c786
+# %% ../../nbs/training/06_partitions.ipynb #534dc7b5
 @dataclass(frozen=True, kw_only=True)
 class RidgeHead(PartitionLearner):
     "Class-balanced ridge regression, centred inside the partition. `ridge` is relative to the features' spread."
@@ -49,7 +49,7 @@ class RidgeHead(PartitionLearner):
         weight, bias = W.float(), -(centre @ W).float()
         return lambda points: present[torch.addmm(bias, task.tensor(points), weight).argmax(1).cpu().numpy()]
 
-# %% ../../nbs/training/06_partitions.ipynb #b977a4f2
+# %% ../../nbs/training/06_partitions.ipynb #5f8b876b
 @dataclass(frozen=True)
 class Estimator(PartitionLearner):
     "An unfitted scikit-learn classifier or pipeline, cloned and seeded for each partition."

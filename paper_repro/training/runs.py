@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Result', 'Executor', 'work', 'default_workers', 'locally', 'on_ray', 'Run']
 
-# %% ../../nbs/training/10_runs.ipynb #80f4ce77
+# %% ../../nbs/training/10_runs.ipynb #91748338
 import hashlib
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from ..votes import Votes, load_votes, merge
 Result = tuple[range, np.ndarray, float]
 Executor = Callable[[Ensemble, Sequence[range], int], Iterator[Result]]
 
-# %% ../../nbs/training/10_runs.ipynb #4a09e917
+# %% ../../nbs/training/10_runs.ipynb #322160ef
 def work(ensemble: Ensemble, group: range) -> Result:
     "One group's counts, and the seconds that they took."
     start = time.perf_counter()
@@ -47,7 +48,7 @@ def locally(ensemble: Ensemble, groups: Sequence[range], workers: int) -> Iterat
     pool = Parallel(max(min(workers, len(groups)), 1), return_as="generator_unordered", batch_size=1, mmap_mode="c")
     yield from pool(delayed(work)(ensemble, group) for group in groups)
 
-# %% ../../nbs/training/10_runs.ipynb #f631f1cc
+# %% ../../nbs/training/10_runs.ipynb #8a548900
 def on_ray(address: str) -> Executor:
     "An executor for the Ray cluster at `address`, or the one on this machine if that is `auto`."
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -55,7 +56,7 @@ def on_ray(address: str) -> Executor:
         import ray
     except ModuleNotFoundError as error:
         raise ImportError('running on Ray needs the ray extra: pip install ".[ray]" in a clone') from error
-    ray.init(address=address, ignore_reinit_error=True, logging_level="ERROR")
+    ray.init(address=address, ignore_reinit_error=True, logging_level=logging.ERROR)
 
     def execute(ensemble: Ensemble, groups: Sequence[range], workers: int) -> Iterator[Result]:
         gpus = int(ensemble.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0)
@@ -67,7 +68,7 @@ def on_ray(address: str) -> Executor:
 
     return execute
 
-# %% ../../nbs/training/10_runs.ipynb #5d4f7c96
+# %% ../../nbs/training/10_runs.ipynb #45755cf6
 class Run:
     "The votes of `ensemble`, described by `settings`, and saved below `folder` if one is given."
 
@@ -75,7 +76,9 @@ class Run:
         data, origin = ensemble.data, ensemble.data.record()
         settings = {**settings, "seed": ensemble.seed, "draws": ensemble.draws, "stops": ensemble.stops}
         nothing = np.zeros(0, int)
-        self.blanks = [Votes(nothing, data.y_test, data.classes, m, nothing, settings, origin) for m in ensemble.mechanisms()]
+        self.blanks = [
+            Votes(nothing, data.y_test, data.classes, m, nothing, settings, origin) for m in ensemble.mechanisms()
+        ]
         digest = hashlib.sha256(json.dumps(self.blanks[-1].identity(), sort_keys=True).encode()).hexdigest()[:12]
         self.ensemble, self.name = ensemble, settings.get("name", "ensemble")
         self.folder = folder and folder / "parts" / f"{self.name}-{digest}"
@@ -99,7 +102,10 @@ class Run:
                     parts = [load_votes(path) for path in paths]
                 except ValueError as error:
                     raise ValueError(f"{error}. Delete it and run again; only its models will be retrained") from error
-                if any(part.identity() != blank.identity() or part.models.tolist() != list(group) for part, blank in zip(parts, self.blanks)):
+                if any(
+                    part.identity() != blank.identity() or part.models.tolist() != list(group)
+                    for part, blank in zip(parts, self.blanks)
+                ):
                     raise ValueError(f"{paths[0].parent} holds votes from another run in the place of {paths[0].name}")
                 self._keep(group, parts)
 
@@ -107,15 +113,31 @@ class Run:
         self.finished.add(group)
         self.totals = [merge(pair) for pair in zip(self.totals, parts)] if self.totals else parts
 
-    def execute(self, shard: tuple[int, int] = (0, 1), workers: int | None = None, executor: Executor = locally, progress: bool = True) -> list[Votes] | None:
+    def execute(
+        self,
+        shard: tuple[int, int] = (0, 1),
+        workers: int | None = None,
+        executor: Executor = locally,
+        progress: bool = True,
+    ) -> list[Votes] | None:
         "Finish this shard. Gives the votes at each checkpoint, or `None` while other shards are unfinished."
         if groups := self.pending(shard):
             total = sum(map(len, self.ensemble.groups()[shard[0] :: shard[1]]))
             workers = workers or default_workers(self.ensemble)
             self.ensemble.prepare(workers)
-            with tqdm(desc=self.name, total=total, initial=total - sum(map(len, groups)), unit="model", smoothing=0, disable=not progress) as bar:
+            with tqdm(
+                desc=self.name,
+                total=total,
+                initial=total - sum(map(len, groups)),
+                unit="model",
+                smoothing=0,
+                disable=not progress,
+            ) as bar:
                 for group, counts, seconds in executor(self.ensemble, groups, workers):
-                    parts = [replace(blank, counts=c, models=np.array(group), seconds=seconds) for blank, c in zip(self.blanks, counts)]
+                    parts = [
+                        replace(blank, counts=c, models=np.array(group), seconds=seconds)
+                        for blank, c in zip(self.blanks, counts)
+                    ]
                     for part, path in zip(parts, self._paths(group)):
                         part.save(path)
                     self._keep(group, parts)

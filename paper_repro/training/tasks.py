@@ -20,7 +20,7 @@ from ..theory.mechanisms import DPSGD, Smoothing
 
 Predict = Callable[[np.ndarray], np.ndarray]
 
-# %% ../../nbs/training/04_tasks.ipynb #724a06b0
+# %% ../../nbs/training/04_tasks.ipynb #a7094b1d
 class Purpose(IntEnum):
     "What a random stream is for."
 
@@ -34,7 +34,7 @@ def stream(seed: int, purpose: Purpose, *index: int) -> np.random.Generator:
     "A generator that is independent of every other combination of arguments."
     return np.random.Generator(np.random.SFC64(np.random.SeedSequence(seed, spawn_key=(purpose, *index))))
 
-# %% ../../nbs/training/04_tasks.ipynb #92eedf0c
+# %% ../../nbs/training/04_tasks.ipynb #b8e57f88
 @dataclass(frozen=True, eq=False)
 class Task:
     "One model's records and random stream. `noise` is the test-time noise, for a learner that adds it itself."
@@ -73,7 +73,7 @@ class PartitionLearner(Learner):
         "Train on a partition that holds at least two classes."
         raise NotImplementedError
 
-# %% ../../nbs/training/04_tasks.ipynb #165be4a8
+# %% ../../nbs/training/04_tasks.ipynb #8923643f
 BLOCK = 32  # steps whose batches and noise are drawn together
 
 
@@ -86,9 +86,9 @@ def poisson_batches(rng: np.random.Generator, records: int, rate: float) -> tupl
     chosen = np.concatenate(heads[1:])
     return np.divmod(chosen[chosen < coins], records)
 
-# %% ../../nbs/training/04_tasks.ipynb #d5556b95
+# %% ../../nbs/training/04_tasks.ipynb #87568d21
 def noise_source(rng: np.random.Generator, device: torch.device) -> Callable[[Tensor, float], None]:
-    "A function that fills a contiguous float32 tensor with normal noise of a given deviation, from a stream of its own."
+    "A function that fills a contiguous float32 tensor with normal noise of a given deviation. It has its own stream."
     (child,) = rng.spawn(1)
     generator = torch.Generator(device).manual_seed(int(child.integers(2**63)))
 
