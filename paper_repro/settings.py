@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['RUN_TYPES', 'TYPES', 'SWEEPS', 'Sections', 'parse', 'read_settings', 'experiments']
 
-# %% ../nbs/interface/01_settings.ipynb #4a9e89b1
+# %% ../nbs/interface/01_settings.ipynb #6bbbed5f
+import re
 from collections.abc import Callable, Mapping, Sequence
 from configparser import ConfigParser, Error
 from difflib import get_close_matches
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
 from .files import SHIPPED
 
-# %% ../nbs/interface/01_settings.ipynb #483b7b2e
+# %% ../nbs/interface/01_settings.ipynb #4977d103
 def _whole(text: str) -> int:
-    if float(text) % 1:
+    if float(text) % 1 or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # 1.000 may mean a thousand
         raise ValueError
     return int(text) if text.isdigit() else int(float(text))
 
@@ -76,14 +77,18 @@ def parse(section: str, key: str, text: str) -> Any:
     except (ValueError, KeyError):
         raise ValueError(f"[{section}] {key} = {text!r} is not a valid value") from None
 
-# %% ../nbs/interface/01_settings.ipynb #bc2d9a19
+# %% ../nbs/interface/01_settings.ipynb #c499ff9a
 Sections = dict[str, dict[str, Any]]
 
 
 def _read(path: Path) -> Sections:
     parser = ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
     try:
-        parser.read_file((line.strip() for line in path.read_text("utf-8-sig").splitlines()), str(path))
+        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
+        title = len(
+            list(takewhile(lambda line: line.startswith(("#", ";")) or not re.search(r"^\[|=|^\w+:", line), lines))
+        )
+        parser.read_file([""] * title + lines[title:], str(path))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except Error as error:
