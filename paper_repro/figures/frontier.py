@@ -17,7 +17,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 from ..votes import Votes
 
-# %% ../../nbs/figures/07_frontier.ipynb #5d1202c6
+# %% ../../nbs/figures/07_frontier.ipynb #a3def3b3
 PUBLISHED = {
     "mnist": ("MNIST", "Published: DPA, 1,200 partitions; no pretraining", 0.96, 500),
     "cifar10": ("CIFAR-10", "Published: Finite Aggregation with run-off; no pretraining", 0.70, 11),
@@ -66,10 +66,12 @@ def frontier_figure(shelf: Shelf) -> Plot:
                 ms=13 if marker == "*" else 7,
                 label=point["method"].split("; JPEG")[0],
             )
-            ax.annotate(f"{where[1]:,}", where, xytext=(8, -3), textcoords="offset points", fontsize=8)
+            ax.annotate(f"{where[1]:,}", where, xytext=(0, 8), textcoords="offset points", ha="center", fontsize=8)
             rows.append({"dataset": name, **point})
         ax.set(title=dataset_name(best[dataset][0]), xlabel="Clean accuracy", yscale="log", ylim=(7, 2000))
         ax.margins(x=0.2)
+        ax.locator_params(axis="x", nbins=5)
+        ax.xaxis.set_major_formatter("{x:.1%}")
         ax.yaxis.set_major_formatter("{x:,g}")
         ax.legend(loc="upper left", bbox_to_anchor=(0, -0.2), fontsize=8)
     axes[0].set_ylabel("Median radius (records)")

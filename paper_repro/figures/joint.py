@@ -12,7 +12,7 @@ import pandas as pd
 from .curves import Shelf, certified_line, dataset_name, dpa_lines, draw_lines, footnote
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #07695066
+# %% ../../nbs/figures/04_joint.ipynb #9f0310da
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 
@@ -24,10 +24,12 @@ def joint_figure(number: int, shelf: Shelf) -> Plot:
     votes, partitioned = shelf.at(f"{dataset}-joint-dpsgd", epoch), shelf.all(f"{dataset}-joint-dpa")
     sigma, tables = votes.settings["test_sigma"], []
     title = f"Figure {number}: poison and a trigger on {dataset_name(votes)}, test noise σ = {sigma:g}"
-    figure, axes = panels(len(TRIGGERS), (9, 3.3), title, footnote(votes))
+    figure, axes = panels(len(TRIGGERS), (10, 3.3), title, footnote(votes))
     for ax, size in zip(axes, (sigma * ratio for ratio in TRIGGERS)):
         private = certified_line(f"DP-SGD, {epoch} epochs", votes, {"color": PALETTE[0], "lw": 2.2}, test_l2=size)
-        tables.append(draw_lines(ax, [private, *dpa_lines(partitioned, test_l2=size)], test_l2=size))
+        tables.append(
+            draw_lines(ax, [private, *dpa_lines(partitioned, test_l2=size)], "Radius (records)", test_l2=size)
+        )
         ax.set(title=f"Trigger δ = {size:g}", xlim=axes[0].get_xlim())
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return Plot(figure, pd.concat(tables))

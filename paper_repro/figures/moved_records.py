@@ -20,7 +20,7 @@ from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat, parts_of
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #0ab5c789
+# %% ../../nbs/figures/05_moved_records.ipynb #3bdb7363
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
@@ -46,7 +46,7 @@ def moved_records_figure(shelf: Shelf) -> Plot:
         )
 
     title = f"Figure 6: moved records on {dataset_name(votes)}, input σ = {training.input_sigma:g}, trigger {TRIGGER:g}"
-    figure, axes = panels(len(SHIFTS), (9, 3.5), title, footnote(votes))
+    figure, axes = panels(len(SHIFTS), (10, 3.4), title, footnote(votes))
     tables = []
     for ax, shift in zip(axes, SHIFTS):
         table = votes.certify(train_l2=shift * training.input_sigma, test_l2=TRIGGER)
@@ -62,7 +62,7 @@ def moved_records_figure(shelf: Shelf) -> Plot:
             ),
             Line("The paper's w", printed, table["correct"], {"color": PALETTE[3]}, sound=False),
         ]
-        tables.append(draw_lines(ax, lines, "Training records moved", shift_over_sigma=shift).query(f"radius <= {top}"))
-        ax.set(title=f"Each moved by δ = {shift:g} σ", xlim=(0, top))
+        tables.append(draw_lines(ax, lines, "Training records moved", shift_over_sigma=shift).query(f"radius < {top}"))
+        ax.set(title=f"Each moved by δ = {shift:g} σ", xlim=(0, top - 1))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return Plot(figure, pd.concat(tables))
