@@ -7,7 +7,7 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-    code-overflow: scroll
+    code-overflow: wrap
     html-math-method: mathml
     grid:
       body-width: 1000px
