@@ -113,7 +113,7 @@ def _positive(text: str) -> int:
         raise ArgumentTypeError(f"expected a positive whole number, not {text!r}")
     return int(text)
 
-# %% ../nbs/interface/05_cli.ipynb #70dfb7d1
+# %% ../nbs/interface/05_cli.ipynb #a1c0f292
 def _parser() -> ArgumentParser:
     parser = _Parser(prog="paper-repro", description="Certified robustness against poisoning and backdoor attacks.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -192,7 +192,7 @@ def _parser() -> ArgumentParser:
     add("--sigma", type=float, help="test noise (default: twice the trigger's length)")
     add("--models", type=int, help="DP-SGD models, or noisy DPA votes, that you can afford (default: 1000)")
     add("--epochs", type=float, help="DP-SGD epochs (default: 8)")
-    add("--batch-size", type=int, help="DP-SGD expected batch (default: 128, or the dataset if smaller)")
+    add("--batch-size", type=int, help="DP-SGD expected batch (default: 128, or more for millions of records)")
     return parser
 
 # %% ../nbs/interface/05_cli.ipynb #5cceb991

@@ -140,6 +140,14 @@ def test_bad_counts(refused, content, cause):
     assert not Path("plot.png").exists()
 
 
+@pytest.mark.parametrize(("records", "radius"), [(100, 1), (50_000, 30), (10**8, 2)])
+def test_plans(cli, records, radius):
+    status, out, _ = cli("plan", "--dataset-size", records, "--radius", radius, "--classes", 2)
+    q, steps, sigma = re.search(r"rate (\S+), (\S+) steps, noise multiplier (\S+)\.", out).groups()
+    mechanism = DPSGD(sampling_rate=float(q), noise_multiplier=float(sigma), steps=int(steps.replace(",", "")))
+    assert status == 0 and certify([[900, 100]], mechanism).radius[0] == radius
+
+
 def test_bad_flags(refused):
     Path("votes.csv").write_text("a,b\n90,10\n")
     refused("smoothing", "certify", "votes.csv", "--partitions", 100, "--test-l2", 0.1)

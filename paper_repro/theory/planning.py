@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Option', 'Plan', 'plan']
 
-# %% ../../nbs/theory/13_planning.ipynb #76c01f4e
+# %% ../../nbs/theory/13_planning.ipynb #628dcf0b
 from dataclasses import dataclass
 from math import ceil, sqrt
 
@@ -27,7 +27,7 @@ from paper_repro.theory.mechanisms import (
     number,
     whole,
 )
-from .radius import certified_radius, withstands
+from .radius import certified_radius, last_holding, withstands
 
 # %% ../../nbs/theory/13_planning.ipynb #8828d6ce
 @dataclass(frozen=True)
@@ -79,26 +79,29 @@ class _Wish:
             votes *= 2
         return votes
 
-# %% ../../nbs/theory/13_planning.ipynb #e8b413d1
+# %% ../../nbs/theory/13_planning.ipynb #ef2814ca
 def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Option:
     q, steps = batch_size / wish.records, max(round(epochs * wish.records / batch_size), 1)
     p1, p2 = wish.bounds(models)
-    sigma = max(wish.radius, 1) * q * sqrt(steps / wish.room(p1, p2))
+    guess = max(max(wish.radius, 1) * q * sqrt(steps / wish.room(p1, p2)), 0.01)
 
-    def mechanism() -> Mechanism:
-        return compose(DPSGD(sampling_rate=q, noise_multiplier=float(f"{sigma:.4g}"), steps=steps), *wish.noise)
+    def noise_at(level: int) -> float:
+        return float(f"{guess * 1.01**level:.4g}")
+
+    def mechanism(level: int) -> Mechanism:
+        return compose(DPSGD(sampling_rate=q, noise_multiplier=noise_at(level), steps=steps), *wish.noise)
 
     one_sided = Threat(additions=wish.radius, test_l2=wish.test_l2)
-    while not withstands(curve(mechanism(), one_sided), p1, p2)[0]:
-        sigma *= 1.01
-    while certified_radius(mechanism(), p1[0], p2[0], test_l2=wish.test_l2) < wish.radius:
-        sigma *= 1.01
+    level = 1 + int(last_holding(lambda k, _: ~withstands(curve(mechanism(k), one_sided), p1, p2), 1, top=1000)[0])
+    while certified_radius(mechanism(level), p1[0], p2[0], test_l2=wish.test_l2) < wish.radius:
+        level += 1
+    sigma = noise_at(level)
     if sigma * sqrt(steps) > steps * q * wish.records / wish.classes:
         return Option(
             f"not possible. It needs noise multiplier {sigma:.4g}, which drowns out a whole class of this dataset."
         )
     text = f"{models:,} models, sampling rate {q:.6g}, {steps:,} steps, noise multiplier {sigma:.4g}."
-    return Option(text, mechanism(), models)
+    return Option(text, mechanism(level), models)
 
 # %% ../../nbs/theory/13_planning.ipynb #9a07ca41
 def _plan_dpa(wish: _Wish, votes: int) -> Option:
@@ -123,7 +126,7 @@ def _plan_dpa(wish: _Wish, votes: int) -> Option:
         partitions += 1 + partitions // 1000
     return Option(f"not possible. It needs over {most:,} partitions, each with less than one record per class.")
 
-# %% ../../nbs/theory/13_planning.ipynb #22a1e7c7
+# %% ../../nbs/theory/13_planning.ipynb #0414dec0
 def plan(
     *,
     dataset_size: int,
@@ -140,7 +143,8 @@ def plan(
     """Settings that certify `radius` and a trigger of `test_l2` wherever a share `agreement` of the votes agree.
 
     `sigma` is the test noise, by default twice the trigger. `models` is the number of votes that you can afford; by
-    default 1,000, or more if the wish needs them. Raises `ValueError`, with the reason, if neither defence can do it.
+    default 1,000, or more if the wish needs them. `batch_size` is by default 128, or more for millions of records.
+    Raises `ValueError`, with the reason, if neither defence can do it.
     """
     records, classes, test_l2 = (
         whole("dataset_size", dataset_size, 1, 10**12),
@@ -150,7 +154,8 @@ def plan(
     noise = (GaussianSmoothing(sigma=2 * test_l2 if sigma is None else sigma),) if test_l2 or sigma is not None else ()
     alpha, agreement = number("alpha", alpha, 0, 0.5, above=True), number("agreement", agreement, 0.5, 1, above=True)
     wish = _Wish(records, whole("radius", radius, 0, MAX_RADIUS), test_l2, alpha, classes, agreement, noise)
-    if (batch := whole("batch_size", min(128, records) if batch_size is None else batch_size, 1)) > records:
+    usual = min(max(128, records // 10_000), records)
+    if (batch := whole("batch_size", usual if batch_size is None else batch_size, 1)) > records:
         raise ValueError(f"batch_size {batch} is larger than the dataset's {records} records")
     if radius * classes >= records:
         raise ValueError(
