@@ -14,9 +14,9 @@ CIFAR = DPSGD(sampling_rate=128 / 50_000, noise_multiplier=3.0, steps=3125)
 
 
 def ours(points, radius):
-    """Points are spread evenly over all radii, so that every split of every radius is needed."""
+    """Points are spread over all radii and a little beyond, so that every split of every radius is needed."""
     per_record = CIFAR.sampling_rate * CIFAR.steps**0.5 / CIFAR.noise_multiplier
-    p1 = norm.cdf(np.random.default_rng(0).uniform(0, radius + 1, points) * per_record)
+    p1 = norm.cdf(np.random.default_rng(0).uniform(0, 1.03 * (radius + 1), points) * per_record)
     training_losses.cache_clear()
     start = time.perf_counter()
     radii = certified_radius(CIFAR, p1, 1 - p1)

@@ -51,7 +51,7 @@ def opacus(x, y, epochs, mode):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"records": 60_000, "features": 512, "epochs": 4, "models": 104}.items():
+    for name, default in {"records": 60_000, "features": 512, "epochs": 8, "models": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -1,6 +1,6 @@
 """Time the public functions and commands on small and large inputs.
 
-The last line compares certifying a million DP-SGD points with SciPy computing only their confidence bounds.
+The last line compares the confidence bounds of a million points with SciPy's.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import pandas as pd
 from scipy.stats import beta
 
 from paper_repro import DPA, DPSGD, GaussianSmoothing, certified_radius, certify, compose, plan, tradeoff
+from paper_repro.theory.confidence import probability_bounds
 from paper_repro.theory.dpsgd_pairs import training_losses
 
 TRAINING, NOISE = DPSGD(sampling_rate=0.004, noise_multiplier=2.5, steps=2000), GaussianSmoothing(sigma=0.25)
@@ -35,6 +36,11 @@ def votes(points, classes):
     counts = rng.multinomial(rng.integers(600, size=points), np.full(classes, 1 / classes))
     counts[:, 0] += 1000 - counts.sum(1)
     return counts
+
+
+def scipy_bounds(counts):
+    second, first = np.sort(counts, axis=1)[:, -2:].T
+    return beta.ppf(5e-5, first, 1001 - first), beta.isf(5e-5, second + 1, 1000 - second)
 
 
 def command(*args):
@@ -59,8 +65,9 @@ def main():
     for points, classes in [(10_000, 10), (10_000, 1000), (100_000, 10), (1_000_000, 10)]:
         counts = votes(points, classes)
         timed(f"certify, {points:,} x {classes:,}, DPA", certify, counts, DPA(partitions=1000))
-        ours = timed(f"certify, {points:,} x {classes:,}, DP-SGD", certify, counts, TRAINING)
-    peer = timed("SciPy, 1,000,000 lower bounds", beta.ppf, 5e-5, counts[:, 0], 1001 - counts[:, 0])
+        timed(f"certify, {points:,} x {classes:,}, DP-SGD", certify, counts, TRAINING)
+    ours = timed("confidence bounds, 1,000,000 points", probability_bounds, counts, 1e-3)
+    peer = timed("the same by SciPy", scipy_bounds, counts)
     for radius in (20, 1000):
         timed(f"plan, radius {radius:,}", plan, dataset_size=60_000, radius=radius, test_l2=0.1)
 

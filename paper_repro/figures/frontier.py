@@ -77,14 +77,14 @@ def frontier_figure(shelf: Shelf) -> Plot:
     axes[0].set_ylabel("Median radius (records)")
     return Plot(figure, pd.DataFrame(rows))
 
-# %% ../../nbs/figures/07_frontier.ipynb #4a931dd2
+# %% ../../nbs/figures/07_frontier.ipynb #9cdd99b0
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
     best = {dataset: shelf.all(f"{dataset}-joint-frontier")[-1] for dataset in PUBLISHED}
     sample = best["mnist"]
     note = f"{sample.settings['scale']} scale; {len(sample.counts):,} test points; clean accuracy in brackets"
-    figure, axes = panels(2, (9, 3.7), "Poison and a trigger: our settings beside the paper's", note)
+    figure, axes = panels(2, (9, 4.3), "Poison and a trigger: our settings beside the paper's", note)
     tables = []
     for ax, (dataset, ours) in zip(axes, best.items()):
         papers = [shelf.at(f"{dataset}-joint-dpsgd", dict(JOINT.values())[dataset]), *shelf.all(f"{dataset}-joint-dpa")]
@@ -100,5 +100,5 @@ def joint_frontier_figure(shelf: Shelf) -> Plot:
             )
             ax.lines[-1].set_label(f"{name} ({votes.accuracy():.1%})")
         ax.set_title(f"{dataset_name(ours)}, trigger {size:g}")
-        ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8, ncols=2)
+        ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8)
     return Plot(figure, pd.concat(tables))

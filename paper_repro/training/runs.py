@@ -27,7 +27,7 @@ from ..votes import Votes, load_votes, merge
 Result = tuple[range, np.ndarray, float]
 Executor = Callable[[Ensemble, Sequence[range], int], Iterator[Result]]
 
-# %% ../../nbs/training/10_runs.ipynb #322160ef
+# %% ../../nbs/training/10_runs.ipynb #e5e91e27
 def work(ensemble: Ensemble, group: range) -> Result:
     "One group's counts, and the seconds that they took."
     start = time.perf_counter()
@@ -41,7 +41,7 @@ def default_workers(ensemble: Ensemble) -> int:
 
 def locally(ensemble: Ensemble, groups: Sequence[range], workers: int) -> Iterator[Result]:
     "Compute `groups` on this machine."
-    if not ensemble.learner.takes_images:
+    if not ensemble.learner.takes_images and ensemble.stops[-1] * sum(map(len, groups)) < 200_000:  # might be quick
         yield (first := work(ensemble, groups[0]))
         groups = groups[1:]
         workers = workers if first[2] * len(groups) > 8 else 1
