@@ -228,13 +228,13 @@ def test_own_votes_take_the_place_of_the_shipped_ones(cli):
     assert "DPA, 40 partitions" in set(pd.read_csv("mine/figure_04.csv").method)
 
 
-def without_torch(*args):
-    script = "import sys; sys.modules['torch'] = None; from paper_repro.cli import main; sys.exit(main())"
-    return subprocess.run([sys.executable, "-c", script, *map(str, args)], capture_output=True, text=True)
+def in_fresh_process(script, *args):
+    command = [sys.executable, "-c", f"import sys; from paper_repro.cli import main; {script}", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_the_committed_figures_come_from_the_shipped_votes_without_torch(tmp_path):
-    result = without_torch("figures", "--out", tmp_path)
+    result = in_fresh_process("sys.exit(main() or 'torch' in sys.modules)", "figures", "--out", tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
         path.name for path in (SHIPPED / "figures").iterdir()
@@ -244,7 +244,7 @@ def test_the_committed_figures_come_from_the_shipped_votes_without_torch(tmp_pat
 
 
 def test_training_without_torch_says_what_to_install():
-    result = without_torch("run", "--scale", "smoke")
+    result = in_fresh_process("sys.modules['torch'] = None; sys.exit(main())", "run", "--scale", "smoke")
     assert result.returncode == 1 and "paper_repro[train]" in result.stderr and len(result.stderr.splitlines()) == 1
 
 

@@ -77,7 +77,7 @@ def frontier_figure(shelf: Shelf) -> Plot:
     axes[0].set_ylabel("Median radius (records)")
     return Plot(figure, pd.DataFrame(rows))
 
-# %% ../../nbs/figures/07_frontier.ipynb #9cdd99b0
+# %% ../../nbs/figures/07_frontier.ipynb #fed803c9
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
@@ -90,7 +90,7 @@ def joint_frontier_figure(shelf: Shelf) -> Plot:
         papers = [shelf.at(f"{dataset}-joint-dpsgd", dict(JOINT.values())[dataset]), *shelf.all(f"{dataset}-joint-dpa")]
         size = TRIGGERS[2] * papers[0].settings["test_sigma"]
         for votes, colour in [(ours, 3), *zip(papers, (0, 2, 4, 5))]:
-            name = f"{'Ours' if votes is ours else 'Paper'}: {defence_name(votes.mechanism)}"
+            name = ("Ours: " if votes is ours else "Paper's settings: ") + defence_name(votes.mechanism)
             line = certified_line(
                 name, votes, {"color": PALETTE[colour], "lw": 2.4 if votes is ours else 1.3}, test_l2=size
             )
