@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binom, norm
 
 from paper_repro import DPA, DPSGD, GaussianSmoothing, LaplaceSmoothing, certified_radius, compose, tradeoff
 from paper_repro.theory.duality import pair_tradeoff, profile_from_tradeoff, tradeoff_from_profile
@@ -48,6 +49,17 @@ def test_radii_fall_as_the_threat_grows_or_the_votes_weaken(training, p1, trigge
     mechanism = compose(training, GaussianSmoothing(sigma=0.25))
     radii = [certified_radius(mechanism, [p1, p1 - 0.05], 1 - p1, test_l2=size) for size in (trigger, trigger + 0.1)]
     assert np.all(np.diff(radii, axis=0) <= 0) and np.all(np.diff(radii, axis=1) <= 0)
+
+
+@given(scales(1e-6, 0.01), scales(1e-3, 1e4), st.integers(1, 300), st.integers(0, 30), st.integers(0, 30))
+def test_no_real_test_beats_the_accountant(q, sigma, steps, additions, removals):
+    """Thresholds on the sum of all steps, whose errors are known exactly."""
+    spread, k = sigma * steps**0.5, np.arange(300)
+    x = np.linspace(-5, 5, 41)[:, None] * (spread + (additions + removals) * steps * q / 4)
+    alpha = norm.cdf(x, k, spread) @ binom.pmf(k, removals * steps, q)
+    beta = norm.sf(x, -k, spread) @ binom.pmf(k, additions * steps, q)
+    f = tradeoff(DPSGD(sampling_rate=q, noise_multiplier=sigma, steps=steps), additions=additions, removals=removals)
+    assert np.all(f(alpha.clip(1e-15, 1)) <= beta + 1e-10)
 
 
 @given(vectors, vectors)
