@@ -14,7 +14,7 @@ from .curves import Shelf, dataset_name, defence_name, model_name
 from .style import PALETTE, STYLE, Plot, panels
 from ..votes import Votes
 
-# %% ../../nbs/figures/06_attack.ipynb #1afe7f3a
+# %% ../../nbs/figures/06_attack.ipynb #52a65d2f
 def attack_table(runs: list[Votes]) -> pd.DataFrame:
     "For one defender, and each budget: what was certified beforehand, and what the attack did."
     settings, half = runs[0].settings, len(runs[0].counts) // 2

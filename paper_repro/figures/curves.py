@@ -161,7 +161,7 @@ def summary(table: pd.DataFrame, by: Sequence[str] = ()) -> pd.DataFrame:
         {"at radius 0": sums["start"].round(3), "median radius": sums["half"] - 1, "area": sums["area"].round(1)}
     )
 
-# %% ../../nbs/figures/01_curves.ipynb #e1f00701
+# %% ../../nbs/figures/01_curves.ipynb #95e83f56
 @mpl.rc_context(STYLE)
 def plot_certified_accuracy(tables: pd.DataFrame | Mapping[str, pd.DataFrame], title: str = "") -> Plot:
     "Certified accuracy of a table from `Votes.certify`, or of several by name. `.save(stem)` writes it."

@@ -14,7 +14,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.dpsgd_pairs import training_losses
 from ..theory.duality import biconjugate
 
-# %% ../../nbs/figures/02_decomposition.ipynb #42cc050e
+# %% ../../nbs/figures/02_decomposition.ipynb #36b722e3
 RATE, SIGMA, CHANGES = 0.00256, 0.05, 100
 
 

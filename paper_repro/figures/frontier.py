@@ -17,7 +17,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 from ..votes import Votes
 
-# %% ../../nbs/figures/07_frontier.ipynb #a3def3b3
+# %% ../../nbs/figures/07_frontier.ipynb #7c0b91ba
 PUBLISHED = {
     "mnist": ("MNIST", "Published: DPA, 1,200 partitions; no pretraining", 0.96, 500),
     "cifar10": ("CIFAR-10", "Published: Finite Aggregation with run-off; no pretraining", 0.70, 11),
@@ -77,7 +77,7 @@ def frontier_figure(shelf: Shelf) -> Plot:
     axes[0].set_ylabel("Median radius (records)")
     return Plot(figure, pd.DataFrame(rows))
 
-# %% ../../nbs/figures/07_frontier.ipynb #fed803c9
+# %% ../../nbs/figures/07_frontier.ipynb #e7ccb5b8
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."

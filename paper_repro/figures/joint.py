@@ -12,7 +12,7 @@ import pandas as pd
 from .curves import Shelf, certified_line, dataset_name, dpa_lines, draw_lines, footnote
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #9f0310da
+# %% ../../nbs/figures/04_joint.ipynb #d0c0345e
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 

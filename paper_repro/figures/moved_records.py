@@ -20,7 +20,7 @@ from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat, parts_of
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #3bdb7363
+# %% ../../nbs/figures/05_moved_records.ipynb #b7f617f8
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 

@@ -13,7 +13,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
 from ..theory.mechanisms import DPSGD, parts_of
 
-# %% ../../nbs/figures/03_poisoning.ipynb #4abec7e6
+# %% ../../nbs/figures/03_poisoning.ipynb #23da2b83
 POISONING = {
     3: ("cifar10", 8),
     4: ("mnist", 8),
