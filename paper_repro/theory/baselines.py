@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['ORDERS', 'WINDOW', 'BASELINES', 'renyi_withstands', 'renyi', 'Baseline']
 
-# %% ../../nbs/theory/11_baselines.ipynb #0080806d
+# %% ../../nbs/theory/11_baselines.ipynb #cd94d4bb
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +17,7 @@ from scipy.special import betaln, log_ndtr, logsumexp, xlog1py, xlogy
 from .dpsgd_pairs import GaussianMixture
 from .duality import Floats, gaussian_tradeoff, probabilities
 from .mechanisms import DPSGD, MAX_RADIUS
-from .radius import last_holding, withstands
+from .radius import last_holding, once_per_pair, withstands
 
 # %% ../../nbs/theory/11_baselines.ipynb #e58a6423
 ORDERS = np.union1d(1 + np.geomspace(0.1, 256, 56), [2, 4, 8, 16, 32])
@@ -70,7 +70,7 @@ def _exact_pairs(q: float, sigma: float, radius: int) -> list[Floats]:
     "One step's divergences for each split. A split and its mirror image have the same two directions."
     return [renyi(_binomial(radius - a, q, 1 / sigma), _binomial(a, q, -1 / sigma)) for a in range(radius // 2 + 1)]
 
-# %% ../../nbs/theory/11_baselines.ipynb #2086a6f1
+# %% ../../nbs/theory/11_baselines.ipynb #4aa9fe66
 @dataclass(frozen=True)
 class Baseline:
     "Another way to turn DP-SGD votes into a radius. Unless it is `sound`, that radius is not a certificate."
@@ -80,13 +80,13 @@ class Baseline:
 
     def radius(self, training: DPSGD, p1: ArrayLike, p2: ArrayLike) -> np.ndarray:
         "The largest radius that this analysis accepts for each point, or -1."
-        distinct, inverse = np.unique(probabilities(p1, "p1") + 1j * probabilities(p2, "p2"), return_inverse=True)
-        top, rival = distinct.real, distinct.imag
+        return once_per_pair(partial(self._search, training), probabilities(p1, "p1"), probabilities(p2, "p2"))
 
+    def _search(self, training: DPSGD, top: Floats, rival: Floats) -> np.ndarray:
         def holds(radius: int, i: np.ndarray) -> np.ndarray:
             return self.holds(training, radius, top[i], rival[i]) if radius else top[i] > rival[i]
 
-        return last_holding(holds, len(top), MAX_RADIUS)[inverse]
+        return last_holding(holds, len(top), MAX_RADIUS)
 
 
 def _liu(training: DPSGD, radius: int, p1: Floats, p2: Floats) -> np.ndarray:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['ALPHA', 'MAX_CELLS', 'MAX_VOTES', 'as_counts', 'clopper_pearson', 'top_two', 'probability_bounds', 'votes_needed']
 
-# %% ../../nbs/theory/09_confidence.ipynb #30359526
+# %% ../../nbs/theory/09_confidence.ipynb #3defaaf3
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betainccinv, betaincinv
 
 from .duality import Floats
 from .mechanisms import number
+from .radius import once_per_pair
 
 # %% ../../nbs/theory/09_confidence.ipynb #d6025b9f
 ALPHA = 1e-3
@@ -39,17 +40,12 @@ def as_counts(counts: ArrayLike) -> np.ndarray:
             )
     return array.astype(np.int64, copy=False)
 
-# %% ../../nbs/theory/09_confidence.ipynb #1ca24221
+# %% ../../nbs/theory/09_confidence.ipynb #3081d059
 def clopper_pearson(successes: np.ndarray, trials: np.ndarray, level: float, upper: bool) -> Floats:
     "A one-sided bound on a probability that fails with chance at most `level`."
-    distinct, inverse = np.unique(successes + 1j * trials, return_inverse=True)
-    k, n = distinct.real, distinct.imag
-    bound = (
-        np.where(k < n, betainccinv(k + 1, n - k, level), 1)
-        if upper
-        else np.where(k > 0, betaincinv(k, n - k + 1, level), 0)
-    )
-    return bound[inverse]
+    if upper:
+        return once_per_pair(lambda k, n: np.where(k < n, betainccinv(k + 1, n - k, level), 1), successes, trials)
+    return once_per_pair(lambda k, n: np.where(k > 0, betaincinv(k, n - k + 1, level), 0), successes, trials)
 
 # %% ../../nbs/theory/09_confidence.ipynb #c95868e9
 def top_two(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
