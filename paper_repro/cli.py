@@ -55,7 +55,7 @@ def _merge(args: Namespace) -> None:
     votes.save(args.out)
     print(f"{args.out}: {len(votes.models)} models")
 
-# %% ../nbs/interface/05_cli.ipynb #a721d129
+# %% ../nbs/interface/05_cli.ipynb #29c075ca
 def _described(args: Namespace) -> "Mechanism | None":
     from paper_repro.theory.mechanisms import DPA, DPSGD, GaussianSmoothing, Mechanism, compose
 
@@ -71,7 +71,7 @@ def _described(args: Namespace) -> "Mechanism | None":
 
 def _certify(args: Namespace) -> None:
     from paper_repro.counts import certify_file
-    from paper_repro.files import to_csv, write_bytes
+    from paper_repro.common.files import to_csv, write_bytes
 
     table = certify_file(args.file, _described(args), alpha=args.alpha, test_l2=args.test_l2, train_l2=args.train_l2)
     text = to_csv(table)

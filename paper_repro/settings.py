@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN_TYPES', 'TYPES', 'SWEEPS', 'Sections', 'parse', 'read_settings', 'experiments']
 
-# %% ../nbs/interface/01_settings.ipynb #6bbbed5f
+# %% ../nbs/interface/01_settings.ipynb #9bfdd44b
 import re
 from collections.abc import Callable, Mapping, Sequence
 from configparser import ConfigParser, Error
@@ -14,7 +14,7 @@ from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
-from .files import SHIPPED
+from .common.files import SHIPPED
 
 # %% ../nbs/interface/01_settings.ipynb #4977d103
 def _whole(text: str) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Votes', 'name_classes', 'load_votes', 'merge']
 
-# %% ../nbs/interface/02_votes.ipynb #1686981b
+# %% ../nbs/interface/02_votes.ipynb #f3c4e289
 import json
 import zlib
 from collections.abc import Sequence
@@ -18,12 +18,13 @@ import numpy as np
 import pandas as pd
 
 from . import __version__
-from .files import replacing
+from .common.files import replacing
 from .theory.certification import certify
 from .theory.confidence import ALPHA, as_counts
-from .theory.mechanisms import DPA, Mechanism, from_record, parts_of, to_record
+from .theory.mechanisms import Mechanism
+from .theory.records import from_record, to_record
 
-# %% ../nbs/interface/02_votes.ipynb #6fc393d7
+# %% ../nbs/interface/02_votes.ipynb #f5f4d6cb
 FORMAT = 1
 
 
@@ -58,11 +59,9 @@ class Votes:
 
     def certify(self, alpha: float = ALPHA, **threat: float) -> pd.DataFrame:
         "The table of `certify`, with class names, and with `label` and `correct` where labels are known."
-        for dpa in parts_of(self.mechanism, DPA):
-            if len(self.models) != dpa.partitions:
-                raise ValueError(
-                    f"only {len(self.models)} of {dpa.partitions} partitions have voted; finish the run first"
-                )
+        for voters in filter(None, (part.census for part in self.mechanism.defences)):
+            if len(self.models) != voters:
+                raise ValueError(f"only {len(self.models)} of {voters} partitions have voted; finish the run first")
         return name_classes(certify(self.counts, self.mechanism, alpha=alpha, **threat), self.classes, self.labels)
 
     def save(self, path: str | Path) -> None:

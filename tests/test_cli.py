@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from paper_repro import DPSGD, GaussianSmoothing, certify, compose, load_votes
-from paper_repro.files import SHIPPED
+from paper_repro.common.files import SHIPPED
 
 CLEAN = "cat,dog,fox,label\n90,10,0,cat\n20,75,5,fox\n0,0,100,fox\n"
 STORED = SHIPPED / "votes" / "laptop" / "mnist-dpa-100.npz"

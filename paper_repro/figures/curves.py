@@ -6,7 +6,7 @@
 __all__ = ['MissingVotes', 'epochs', 'Shelf', 'dataset_name', 'defence_name', 'model_name', 'footnote', 'Line', 'draw_lines',
            'certified_line', 'dpa_lines', 'summary', 'plot_certified_accuracy']
 
-# %% ../../nbs/figures/01_curves.ipynb #b2d01d66
+# %% ../../nbs/figures/01_curves.ipynb #081b10ee
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,20 +18,20 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from .style import PALETTE, STYLE, Plot, panels
-from ..files import SHIPPED
+from ..common.files import SHIPPED
 from ..theory.certification import certified_accuracy
 from ..theory.confidence import ALPHA
-from ..theory.mechanisms import DPA, DPSGD, Mechanism, parts_of
+from ..theory.mechanisms import Mechanism
 from ..votes import Votes, load_votes
 
-# %% ../../nbs/figures/01_curves.ipynb #c674e314
+# %% ../../nbs/figures/01_curves.ipynb #a4207584
 class MissingVotes(ValueError):
     "A figure needs an experiment that has not been run."
 
 
 def epochs(votes: Votes) -> float:
     "How long a DP-SGD ensemble had trained when it voted; 0 for DPA."
-    return sum(round(part.steps * part.sampling_rate, 1) for part in parts_of(votes.mechanism, DPSGD))
+    return sum(round(part.steps * part.sampling_rate, 1) for part in votes.mechanism.defences if hasattr(part, "steps"))
 
 
 class Shelf:
@@ -63,7 +63,7 @@ class Shelf:
                 return votes
         raise MissingVotes(f"no votes for {family} at {epoch:g} epochs")
 
-# %% ../../nbs/figures/01_curves.ipynb #9d6208d4
+# %% ../../nbs/figures/01_curves.ipynb #1a8088b2
 def dataset_name(votes: Votes) -> str:
     "The dataset's usual name, with any note about this copy of it."
     name = {"mnist": "MNIST", "cifar10": "CIFAR-10"}.get(votes.settings["dataset"], votes.settings["dataset"])
@@ -72,7 +72,7 @@ def dataset_name(votes: Votes) -> str:
 
 def defence_name(mechanism: Mechanism) -> str:
     "DP-SGD, or DPA with its partition count."
-    return next((f"DPA, {dpa.partitions:,} partitions" for dpa in parts_of(mechanism, DPA)), "DP-SGD")
+    return mechanism.defences[0].label
 
 
 def model_name(votes: Votes) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHIFTS', 'TRIGGER', 'moved_records_figure']
 
-# %% ../../nbs/figures/05_moved_records.ipynb #d319aaa3
+# %% ../../nbs/figures/05_moved_records.ipynb #81262dde
 from collections.abc import Callable
 from functools import partial
 
@@ -17,10 +17,10 @@ from .curves import Line, Shelf, dataset_name, draw_lines, footnote
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.input_noise import whole_dataset_bound
 from ..theory.losses import LossDistribution, convolve, gaussian_losses
-from ..theory.mechanisms import DPSGD, Threat, parts_of
+from ..theory.mechanisms import Threat
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #b7f617f8
+# %% ../../nbs/figures/05_moved_records.ipynb #5ae5355a
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
@@ -38,7 +38,7 @@ def _radii(
 def moved_records_figure(shelf: Shelf) -> Plot:
     "Figure 6."
     votes = shelf.at("mnist-moved-dpsgd", 8)
-    (training,), trigger = parts_of(votes.mechanism, DPSGD), gaussian_losses(TRIGGER / votes.settings["test_sigma"])
+    (training,), trigger = votes.mechanism.defences, gaussian_losses(TRIGGER / votes.settings["test_sigma"])
 
     def coupled(shift: float, exponent: float, moved: int) -> LossDistribution:
         return whole_dataset_bound(

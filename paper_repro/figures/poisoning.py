@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['POISONING', 'poisoning_figure']
 
-# %% ../../nbs/figures/03_poisoning.ipynb #62d1f2a9
+# %% ../../nbs/figures/03_poisoning.ipynb #776077eb
 import matplotlib as mpl
 
 from .curves import Line, Shelf, dataset_name, dpa_lines, draw_lines, footnote
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
-from ..theory.mechanisms import DPSGD, parts_of
 
-# %% ../../nbs/figures/03_poisoning.ipynb #23da2b83
+# %% ../../nbs/figures/03_poisoning.ipynb #8278e47c
 POISONING = {
     3: ("cifar10", 8),
     4: ("mnist", 8),
@@ -31,7 +30,7 @@ def poisoning_figure(number: int, shelf: Shelf) -> Plot:
     "One of Figures 3, 4 and 8 to 13."
     dataset, epoch = POISONING[number]
     votes, partitioned = shelf.at(f"{dataset}-dpsgd", epoch), shelf.all(f"{dataset}-dpa")
-    table, (training,) = votes.certify(), parts_of(votes.mechanism, DPSGD)
+    table, (training,) = votes.certify(), votes.mechanism.defences
     lines = [Line("Privacy profile", table["radius"], table["correct"], {"color": PALETTE[0], "lw": 2.4})]
     for (name, baseline), colour in zip(BASELINES.items(), ("0.1", PALETTE[3], PALETTE[1], "0.55")):
         radius = baseline.radius(training, table["p1"], table["p2"])

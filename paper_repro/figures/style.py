@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PALETTE', 'STYLE', 'use_style', 'Plot', 'panels']
 
-# %% ../../nbs/figures/00_style.ipynb #d7fb0ee6
+# %% ../../nbs/figures/00_style.ipynb #5f63b810
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from ..files import write_bytes, write_table
+from ..common.files import write_bytes, write_table
 
 # %% ../../nbs/figures/00_style.ipynb #712af17a
 PALETTE = sns.color_palette("colorblind")

@@ -5,17 +5,18 @@ r"""Laplace noise against an $\ell_1$ trigger, in a dozen lines, and two other w
 # %% auto #0
 __all__ = ['LaplaceSmoothing']
 
-# %% ../../nbs/theory/12_laplace.ipynb #c0830247
+# %% ../../nbs/theory/12_laplace.ipynb #1919e22a
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
 
+from ..common.checks import number, store
 from .losses import LossDistribution, from_dp_accounting
-from .mechanisms import Smoothing, number
+from .mechanisms import Smoothing
 
-# %% ../../nbs/theory/12_laplace.ipynb #8405e223
+# %% ../../nbs/theory/12_laplace.ipynb #d07c8505
 @lru_cache(maxsize=64)
 def _laplace_losses(shift: float) -> LossDistribution:
     from dp_accounting.pld.privacy_loss_mechanism import LaplacePrivacyLoss  # slow to import
@@ -31,10 +32,10 @@ class LaplaceSmoothing(Smoothing):
     covers: ClassVar[tuple[str, ...]] = ("test_l1",)
 
     def __post_init__(self) -> None:
-        number("scale", self.scale, above=True)
+        store(self, scale=number("scale", self.scale, above=True))
 
     def losses(self, size: float) -> LossDistribution:
         return _laplace_losses(size / self.scale)
 
     def sample(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        return rng.laplace(0, self.scale, shape).astype(np.float32)
+        return rng.laplace(0, self.scale, shape)

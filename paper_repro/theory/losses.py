@@ -7,16 +7,18 @@ __all__ = ['LOSS_CAP', 'TAIL', 'ROUNDING', 'GRID', 'MAX_GRID', 'INDISTINGUISHABL
            'connect_dots', 'from_outcomes', 'regrid', 'from_pair', 'from_dp_accounting', 'gaussian_losses', 'convolve',
            'window', 'power', 'mixture']
 
-# %% ../../nbs/theory/02_losses.ipynb #6df5eed6
+# %% ../../nbs/theory/02_losses.ipynb #273ecfd4
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import fft
+from scipy.special import ndtr
 
+from ..common.checks import store
 from paper_repro.theory.duality import (
     Floats,
     Tradeoff,
@@ -26,7 +28,7 @@ from paper_repro.theory.duality import (
     tradeoff_from_profile,
 )
 
-# %% ../../nbs/theory/02_losses.ipynb #8297e7ac
+# %% ../../nbs/theory/02_losses.ipynb #d6023220
 LOSS_CAP = 36.0  # beyond this loss the smaller of the two masses is below 3e-16
 TAIL = 1e-12  # mass that one truncation may drop
 ROUNDING = 1e-13  # allowance for floating-point error, per operation and per composed step
@@ -46,6 +48,7 @@ class LossDistribution:
     start: int
     mass: Floats
     slack: float = ROUNDING
+    shift: float | None = field(default=None, init=False)  # for two unit Gaussians, how far apart they are
 
     @property
     def loss(self) -> Floats:
@@ -110,7 +113,7 @@ def regrid(losses: LossDistribution, spacing: float) -> LossDistribution:
     p, q = losses.pair()
     return from_outcomes(p, q, spacing, losses.slack + ROUNDING)
 
-# %% ../../nbs/theory/02_losses.ipynb #1306212e
+# %% ../../nbs/theory/02_losses.ipynb #adbbb12c
 def from_pair(p: ArrayLike, q: ArrayLike) -> LossDistribution:
     "The losses of a dominating pair: `p` clean and `q` attacked, over the same outcomes. Errs toward a smaller radius."
     return _from_tradeoff(pair_tradeoff(p, q), None, ROUNDING)
@@ -123,32 +126,44 @@ def _from_tradeoff(f: Tradeoff, spacing: float | None, slack: float) -> LossDist
 def from_dp_accounting(distribution: Any) -> LossDistribution:
     """The losses of a dp-accounting `PrivacyLossDistribution` or `PrivacyLoss`, in the worst direction that it holds.
 
-    It is read through its profile on a grid, which errs toward a smaller radius. An optimistic estimate is refused.
+    It is read through its profile on a grid, which errs toward a smaller radius. An optimistic estimate is refused,
+    and so is one whose kind cannot be told.
     """
+    from dp_accounting.pld.privacy_loss_mechanism import AdditiveNoisePrivacyLoss  # slow to import
+
+    exact = isinstance(distribution, AdditiveNoisePrivacyLoss)
     pmfs = [getattr(distribution, name, None) for name in ("_pmf_remove", "_pmf_add")]
-    if not all(getattr(pmf, "_pessimistic_estimate", True) for pmf in pmfs):
-        raise ValueError("a certificate needs a distribution built with pessimistic_estimate=True")
-    if not any(pmfs) and getattr(distribution, "sampling_prob", None) != 1:
+    if not exact and not all(getattr(pmf, "_pessimistic_estimate", False) for pmf in pmfs):
+        raise ValueError("a certificate needs a distribution that is known to be built with pessimistic_estimate=True")
+    if exact and getattr(distribution, "sampling_prob", None) != 1:
         raise ValueError("a subsampled PrivacyLoss covers one direction only; pass a PrivacyLossDistribution")
     probes = np.geomspace(1e-6, LOSS_CAP, 100)
     delta = np.asarray(distribution.get_delta_for_epsilon(probes))
-    reach = max(probes[np.argmax(delta <= delta[-1] + TAIL)], 8 * any(pmfs))
+    reach = max(probes[np.argmax(delta <= delta[-1] + TAIL)], 0 if exact else 8)
     spacing = _spacing(reach, GRID // 2)
     eps = np.arange(np.ceil(reach / spacing) + 1) * spacing
-    if any(pmfs):  # it may hold a single, asymmetric direction, so nothing is mirrored
+    if not exact:  # it may hold a single, asymmetric direction, so nothing is mirrored
         eps = np.append(-eps[:0:-1], eps)
         eps = eps[eps > -20]
     delta = np.clip(distribution.get_delta_for_epsilon(eps), 0, 1)
-    f = tradeoff_from_profile(eps, delta) if any(pmfs) else symmetric_tradeoff(eps, delta)
+    f = symmetric_tradeoff(eps, delta) if exact else tradeoff_from_profile(eps, delta)
     return _from_tradeoff(f, spacing, ROUNDING / spacing)
 
-# %% ../../nbs/theory/02_losses.ipynb #27c62b33
+# %% ../../nbs/theory/02_losses.ipynb #e5901eba
 @lru_cache(maxsize=64)
 def gaussian_losses(mu: float) -> LossDistribution:
     "Two unit Gaussians whose means are `mu` apart. Errs toward a smaller radius."
-    from dp_accounting.pld.privacy_loss_mechanism import GaussianPrivacyLoss  # slow to import
-
-    return from_dp_accounting(GaussianPrivacyLoss(1.0, sensitivity=max(mu, 1e-9))) if mu else INDISTINGUISHABLE
+    if not mu:
+        return INDISTINGUISHABLE
+    mu = max(mu, 1e-9)
+    reach = min(mu**2 / 2 + 7.5 * mu, LOSS_CAP)  # the loss is normal, with mean +-mu**2 / 2 and deviation mu
+    spacing = _spacing(reach, GRID // 2)
+    edges = np.arange(-int(reach / spacing) - 1, int(reach / spacing) + 2)
+    z = edges * spacing / mu - mu / 2
+    p = np.where(z[1:] < 0, np.diff(ndtr(z)), -np.diff(ndtr(-z)))  # from the nearer tail, which keeps the digits
+    losses = connect_dots(edges[:-1], p, p[::-1], spacing)
+    store(losses, shift=mu)
+    return losses
 
 # %% ../../nbs/theory/02_losses.ipynb #1cf11b82
 def _from_rows(rows: Floats, spacing: float, start: int, slack: float) -> LossDistribution:

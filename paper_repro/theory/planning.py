@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Option', 'Plan', 'plan']
 
-# %% ../../nbs/theory/13_planning.ipynb #628dcf0b
+# %% ../../nbs/theory/13_planning.ipynb #ab029c3f
 from dataclasses import dataclass
 from math import ceil, sqrt
 
 import numpy as np
 from scipy.special import ndtri
 
+from ..common.checks import number, whole
 from .accounting import curve
-from .confidence import ALPHA, probability_bounds, votes_needed
+from .confidence import ALPHA, MIN_ALPHA, probability_bounds, votes_needed
 from .duality import Floats
 from paper_repro.theory.mechanisms import (
     DPA,
@@ -24,8 +25,6 @@ from paper_repro.theory.mechanisms import (
     Mechanism,
     Threat,
     compose,
-    number,
-    whole,
 )
 from .radius import certified_radius, last_holding, withstands
 
@@ -79,7 +78,7 @@ class _Wish:
             votes *= 2
         return votes
 
-# %% ../../nbs/theory/13_planning.ipynb #ef2814ca
+# %% ../../nbs/theory/13_planning.ipynb #760b5952
 def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Option:
     q, steps = batch_size / wish.records, max(round(epochs * wish.records / batch_size), 1)
     p1, p2 = wish.bounds(models)
@@ -89,7 +88,9 @@ def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Opt
         return float(f"{guess * 1.01**level:.4g}")
 
     def mechanism(level: int) -> Mechanism:
-        return compose(DPSGD(sampling_rate=q, noise_multiplier=noise_at(level), steps=steps), *wish.noise)
+        return compose(
+            DPSGD(sampling_rate=q, noise_multiplier=noise_at(level), steps=steps, batch_size=batch_size), *wish.noise
+        )
 
     one_sided = Threat(additions=wish.radius, test_l2=wish.test_l2)
     level = 1 + int(last_holding(lambda k, _: ~withstands(curve(mechanism(k), one_sided), p1, p2), 1, top=1000)[0])
@@ -126,7 +127,7 @@ def _plan_dpa(wish: _Wish, votes: int) -> Option:
         partitions += 1 + partitions // 1000
     return Option(f"not possible. It needs over {most:,} partitions, each with less than one record per class.")
 
-# %% ../../nbs/theory/13_planning.ipynb #0414dec0
+# %% ../../nbs/theory/13_planning.ipynb #ad7497db
 def plan(
     *,
     dataset_size: int,
@@ -152,7 +153,7 @@ def plan(
         number("test_l2", test_l2),
     )
     noise = (GaussianSmoothing(sigma=2 * test_l2 if sigma is None else sigma),) if test_l2 or sigma is not None else ()
-    alpha, agreement = number("alpha", alpha, 0, 0.5, above=True), number("agreement", agreement, 0.5, 1, above=True)
+    alpha, agreement = number("alpha", alpha, MIN_ALPHA, 0.5), number("agreement", agreement, 0.5, 1, above=True)
     wish = _Wish(records, whole("radius", radius, 0, MAX_RADIUS), test_l2, alpha, classes, agreement, noise)
     usual = min(max(128, records // 10_000), records)
     if (batch := whole("batch_size", usual if batch_size is None else batch_size, 1)) > records:

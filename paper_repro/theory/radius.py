@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXACT_UP_TO', 'Holds', 'withstands', 'corners', 'once_per_pair', 'last_holding', 'certified_radius']
 
-# %% ../../nbs/theory/08_radius.ipynb #96c46857
+# %% ../../nbs/theory/08_radius.ipynb #67b75943
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .accounting import check_covered, curve, defends_training
+from .accounting import check_covered, curve
 from .duality import Curve, Floats, probabilities
-from .mechanisms import DPA, DPSGD, MAX_RADIUS, Mechanism, Smoothing, Threat, compose
+from .mechanisms import MAX_RADIUS, Mechanism, Threat
 
 # %% ../../nbs/theory/08_radius.ipynb #3eabfe1a
 def withstands(f: Curve, p1: Floats, p2: Floats) -> np.ndarray:
@@ -67,12 +67,7 @@ def last_holding(holds: Holds, points: int, top: int) -> np.ndarray:
         searches += [(active[held], trial, bad), (active[~held], good, trial)]
     return level
 
-# %% ../../nbs/theory/08_radius.ipynb #ce6cf98a
-def _splits_matter(mechanism: Mechanism) -> bool:
-    parts = compose(mechanism).parts
-    return not all(isinstance(p, (DPA, Smoothing)) or isinstance(p, DPSGD) and p.sampling_rate == 1 for p in parts)
-
-
+# %% ../../nbs/theory/08_radius.ipynb #62b25282
 def _radii(mechanism: Mechanism, trigger: Threat, p1: Floats, p2: Floats) -> np.ndarray:
     def survive(threats: Sequence[dict[str, int]], points: np.ndarray) -> np.ndarray:
         held = np.ones(len(points), bool)
@@ -81,8 +76,8 @@ def _radii(mechanism: Mechanism, trigger: Threat, p1: Floats, p2: Floats) -> np.
                 held &= withstands(curve(mechanism, replace(trigger, **threat)), p1[points], p2[points])
         return held
 
-    if trigger.train_l2 or not _splits_matter(mechanism):
-        budget, top = "moved" if trigger.train_l2 else "additions", MAX_RADIUS * defends_training(mechanism)
+    if trigger.train_l2 or not any(part.splits_matter for part in mechanism.defences):
+        budget, top = "moved" if trigger.train_l2 else "additions", MAX_RADIUS * bool(mechanism.defences)
         return last_holding(lambda size, points: survive([{budget: size}], points), len(p1), top)
 
     ladder = _ladder()

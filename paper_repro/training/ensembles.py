@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['record_noise', 'Ensemble']
 
-# %% ../../nbs/training/09_ensembles.ipynb #e81a013e
+# %% ../../nbs/training/09_ensembles.ipynb #5d482d03
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..theory.mechanisms import DPA, DPSGD, Mechanism, Smoothing, compose, parts_of, whole
+from ..theory.mechanisms import DPA, DPSGD, Mechanism, Smoothing, compose, whole
 from .data import Data, pixels
 from .features import Encoder, Extractor
 from .independence import choose_device, reproducible
@@ -38,7 +38,7 @@ def record_noise(x: np.ndarray, identity: np.ndarray, noise: Smoothing, seed: in
         record += noise.sample(stream(seed, Purpose.RECORD_NOISE, *map(int, digest[2:])), record.shape)
     return noisy
 
-# %% ../../nbs/training/09_ensembles.ipynb #19929561
+# %% ../../nbs/training/09_ensembles.ipynb #168d4a6e
 @dataclass(eq=False)
 class Ensemble:
     """Models trained on `data` under `mechanism`: one DP-SGD or DPA part, and at most one smoothing.
@@ -61,7 +61,7 @@ class Ensemble:
 
     def __post_init__(self) -> None:
         training = [part for part in compose(self.mechanism).parts if not isinstance(part, Smoothing)]
-        noises = parts_of(self.mechanism, Smoothing)
+        noises = self.mechanism.noises
         if len(training) != 1 or len(noises) > 1 or not isinstance(training[0], (DPSGD, DPA)):
             raise ValueError("training needs exactly one DPSGD or DPA part, and at most one smoothing")
         self.training: DPSGD | DPA = training[0]

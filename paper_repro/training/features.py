@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Extractor', 'windows', 'blurred', 'Cosines', 'straighten', 'Strokes', 'cached', 'Encoder']
 
-# %% ../../nbs/training/03_features.ipynb #ecc66dce
+# %% ../../nbs/training/03_features.ipynb #20ae0346
 import hashlib
 from collections.abc import Callable
 from copy import deepcopy
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample, normalize, pad
 
 from .. import __version__
-from ..files import replacing
+from ..common.files import replacing
 from ..theory.mechanisms import number
 from .data import fingerprint, pixels
 from .independence import batch_effect, choose_device, freeze, reproducible

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['train_and_vote']
 
-# %% ../../nbs/training/14_own_data.ipynb #24c85de0
+# %% ../../nbs/training/14_own_data.ipynb #461f60b8
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ..theory.mechanisms import DPA, Mechanism, parts_of
+from ..theory.mechanisms import DPA, Mechanism
 from .data import load_data, make_data
 from .ensembles import Ensemble
 from .features import Extractor
@@ -23,7 +23,7 @@ from .runs import Run
 from .tasks import Learner
 from ..votes import Votes
 
-# %% ../../nbs/training/14_own_data.ipynb #460ccd86
+# %% ../../nbs/training/14_own_data.ipynb #493c4fab
 def _learner(model: Any, partitioned: bool) -> Learner:
     if model is None:
         return RidgeHead() if partitioned else LinearHead()
@@ -70,7 +70,7 @@ def train_and_vote(
         raise ValueError("pass classes, their number or all their labels; it must not be read off the training set")
     known: Any = classes
     data = load_data(train, known) if on_disk else make_data(train, test, known)
-    partitioned = parts_of(mechanism, DPA)
+    partitioned = [part for part in mechanism.defences if isinstance(part, DPA)]
     if draws is None:
         draws = -(-models // partitioned[0].partitions) if partitioned and len(mechanism.parts) > 1 else 1
     learner = _learner(model, bool(partitioned))
