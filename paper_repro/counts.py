@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Counts', 'MAX_BYTES', 'INDEX_NAMES', 'LABEL_NAMES', 'read_counts', 'certify_file']
 
-# %% ../nbs/interface/03_counts.ipynb #0e7d7613
+# %% ../nbs/interface/03_counts.ipynb #fca66592
 import csv
 import re
 import zipfile
@@ -21,7 +21,7 @@ import pandas as pd
 from .theory.certification import certify
 from .theory.confidence import ALPHA, MAX_CELLS, as_counts
 from .theory.mechanisms import Mechanism, compose
-from .votes import load_votes, name_classes
+from .votes import find_votes, load_votes, name_classes
 
 Counts = tuple[np.ndarray, list[Any], np.ndarray | None]
 
@@ -180,7 +180,7 @@ def read_counts(path: Path) -> Counts:
         raise ValueError(f"{path}: {cause}") from error
     return counts, classes, labels
 
-# %% ../nbs/interface/03_counts.ipynb #e2d5a908
+# %% ../nbs/interface/03_counts.ipynb #3a596849
 def _is_ours(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
@@ -192,11 +192,11 @@ def _is_ours(path: Path) -> bool:
 
 
 def certify_file(
-    path: Path, mechanism: Mechanism | None = None, alpha: float | None = None, **threat: float
+    path: Path, mechanism: Mechanism | None = None, alpha: float | None = None, **threat: Any
 ) -> pd.DataFrame:
     "Certificates for a votes file, or for a file of counts made under `mechanism`."
     alpha = ALPHA if alpha is None else alpha
-    if _is_ours(path):
+    if _is_ours(path := find_votes(path)):
         votes = load_votes(path)
         if mechanism and set(compose(mechanism).parts) != set(votes.mechanism.parts):
             raise ValueError(

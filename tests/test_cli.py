@@ -1,6 +1,7 @@
 """The command line, on files as people save them and on bad input."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from paper_repro import DPSGD, GaussianSmoothing, certify, compose, load_votes
+from paper_repro import DPA, DPSGD, GaussianSmoothing, LaplaceSmoothing, Votes, certify, compose, load_votes
 from paper_repro.common.files import SHIPPED
 
 CLEAN = "cat,dog,fox,label\n90,10,0,cat\n20,75,5,fox\n0,0,100,fox\n"
@@ -172,7 +173,7 @@ def test_corrupt_and_newer_votes(refused):
         Path(f"{name}.npz").write_bytes(damaged)
         refused("damaged", "certify", f"{name}.npz")
     arrays = dict(np.load(STORED))
-    about = {**json.loads(arrays["about"].tobytes()), "format": 2}
+    about = {**json.loads(arrays["about"].tobytes()), "format": 99}
     np.savez("newer.npz", **{**arrays, "about": np.frombuffer(json.dumps(about).encode(), np.uint8)})
     refused("newer votes format", "certify", "newer.npz")
     np.save("pickled.npy", np.array([{}]))
@@ -228,9 +229,10 @@ def test_own_votes_take_the_place_of_the_shipped_ones(cli):
     assert "DPA, 40 partitions" in set(pd.read_csv("mine/figure_04.csv").method)
 
 
-def in_fresh_process(script, *args):
+def in_fresh_process(script, *args, stdout=subprocess.PIPE, **variables):
     command = [sys.executable, "-c", f"import sys; from paper_repro.cli import main; {script}", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True)
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **variables}
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, encoding="utf-8", env=environment)
 
 
 def test_the_committed_figures_come_from_the_shipped_votes_without_torch(tmp_path):
@@ -254,3 +256,65 @@ def test_the_readme_examples_run(tmp_path, monkeypatch):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+COMMAND = "sys.exit(main())"
+C_LOCALE = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+
+
+def test_help_imports_nothing_heavy():
+    script = "import atexit; atexit.register(lambda: print('numpy' in sys.modules)); main()"
+    assert in_fresh_process(script, "--help").stdout.endswith("False\n")
+
+
+def test_laplace_votes_in_a_fresh_process(cli, refused):
+    mechanism = compose(DPA(partitions=100), LaplaceSmoothing(scale=0.5))
+    counts = np.array([[990, 10], [100, 900]])
+    Votes(counts, None, (0, 1), mechanism, np.arange(100)).save("votes.npz")
+    out = in_fresh_process(COMMAND, "certify", "votes.npz", "--test-l1", 0.1).stdout
+    radii = pd.read_csv(StringIO(out)).radius.tolist()
+    assert (
+        radii == certify(counts, mechanism, test_l1=0.1).radius.tolist() != certify(counts, mechanism).radius.tolist()
+    )
+    np.save("counts.npy", counts)
+    spelt = ["--mechanism", "compose(DPA(partitions=100), LaplaceSmoothing(scale=0.5))"]
+    assert cli("certify", "counts.npy", *spelt, "--test-l1", 0.1)[1] == out
+    refused("whole mechanism", "certify", "counts.npy", *spelt, "--partitions", 100)
+    refused("patch", "certify", "votes.npz", "--test-patch", 3)
+
+
+@pytest.mark.parametrize("args", [["certify", STORED], ["plan", "--dataset-size", 100, "--radius", 1], ["--help"]])
+def test_a_full_disk_is_an_error(tmp_path, args):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    with open(tmp_path / "out", "w") as out:
+        result = in_fresh_process(f"{limit}; {COMMAND}", *args, stdout=out, PYTHONUNBUFFERED="1")
+    assert result.returncode == 1 and "too large" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_the_c_locale(cli):
+    Path("votes.csv").write_bytes("猫,é\n90,10\n".encode())
+    assert "\n猫,0.9," in in_fresh_process(COMMAND, "certify", "votes.csv", "--partitions", 100, **C_LOCALE).stdout
+    if sys.platform == "linux":  # elsewhere, file names are Unicode in every locale
+        result = in_fresh_process("sys.exit(main(['certify', '\\xe9.csv']))", **C_LOCALE)
+        assert result.returncode == 1 and "PYTHONUTF8" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_limits_are_one_line(refused, monkeypatch):
+    refused("alpha", "certify", STORED, "--alpha", "5e-324")
+    refused("alpha", "plan", "--dataset-size", 1000, "--radius", 1, "--alpha", "5e-324")
+    monkeypatch.setattr("paper_repro.counts.certify_file", lambda *_, **__: np.empty(2**60, np.uint8))
+    refused("out of memory", "certify", STORED)
+
+
+def test_merge_replaces_nothing(cli, refused):
+    for model in range(3):
+        Votes(np.array([[1, 0]]), None, (0, 1), DPA(partitions=3), np.array([model])).save(f"{model}.npz")
+    Path("notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for out in before:
+        refused("would be lost", "merge", "0.npz", "1.npz", "--out", out)
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
+    refused("not a folder", "merge", "0.npz", "--out", "notes.txt/sum.npz")
+    for _ in range(2):
+        assert cli("merge", "0.npz", "1.npz", "--out", "sum.npz") == (0, "sum.npz: 2 models\n", "")
+    assert load_votes("sum.npz").counts.tolist() == [[2, 0]]
