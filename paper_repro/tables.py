@@ -18,39 +18,45 @@ from .theory.certification import certify
 from .theory.confidence import MAX_CELLS
 from .theory.mechanisms import Mechanism
 
-# %% ../nbs/interface/01a_tables.ipynb #5e10350d
+# %% ../nbs/interface/01a_tables.ipynb #c53b5727
 def certify_in_pieces(
     counts: ArrayLike, mechanism: Mechanism, verdicts: np.ndarray | None = None, cells: int = 2**21, **options: Any
 ) -> pd.DataFrame:
     "The table of `certify`, from about `cells` counts at a time."
-    counts = np.asarray(counts)
-    if counts.ndim != 2 or not cells < counts.size <= MAX_CELLS:
-        return certify(counts, mechanism, verdicts=verdicts, **options)
+
+    def certified(rows: Any) -> pd.DataFrame:
+        views = None if verdicts is None else np.asarray(verdicts[rows], np.int64)
+        return certify(array[rows], mechanism, verdicts=views, **options)
+
+    array = np.asarray(counts)
+    if array.ndim != 2 or not cells < array.size <= MAX_CELLS:
+        return certified(...)
     columns: dict[Any, np.ndarray] = {}
     with warnings.catch_warnings(record=True) as caught:
-        for start in range(0, len(counts), step := max(cells // counts.shape[1], 1)):
+        for start in range(0, len(array), step := max(cells // array.shape[1], 1)):
             rows = slice(start, start + step)
             try:
-                piece = certify(
-                    counts[rows], mechanism, verdicts=None if verdicts is None else verdicts[rows], **options
-                )
+                piece = certified(rows)
             except ValueError as error:
                 raise ValueError(f"after the first {start:,} points, {error}" if start else error) from None
-            columns = columns or {name: np.empty(len(counts), piece[name].to_numpy().dtype) for name in piece}
+            columns = columns or {name: np.empty(len(array), piece[name].to_numpy().dtype) for name in piece}
             for name, column in columns.items():
                 column[rows] = piece[name]
     for warning in caught[:1]:
         warnings.warn(warning.message, stacklevel=3)
     return pd.DataFrame(columns, copy=False)
 
-# %% ../nbs/interface/01a_tables.ipynb #db1c6f66
-def name_classes(table: pd.DataFrame, classes: Sequence[Any] | pd.Index, labels: np.ndarray | None) -> pd.DataFrame:
-    "A table from `certify` with names for its class indices, and the true labels if given."
-    if not isinstance(classes, pd.Index):
-        mixed = len(set(map(type, classes))) > 1
-        classes = pd.Index(list(classes), dtype=object if mixed else None, tupleize_cols=False)
+# %% ../nbs/interface/01a_tables.ipynb #ed9a3705
+def name_classes(
+    table: pd.DataFrame, classes: Sequence[Any], labels: np.ndarray | None, compact: bool = False
+) -> pd.DataFrame:
+    "A table from `certify` with names for its class indices, as categories if `compact`, and any true `labels`."
+    mixed = len(set(map(type, classes))) > 1
+    names = pd.Index(list(classes), dtype=object if mixed else None, tupleize_cols=False)
+    if compact and not mixed:
+        names = names.astype("category")
     predicted = table["prediction"].to_numpy()
-    columns = {**{name: table[name] for name in table}, "prediction": classes[predicted]}
+    columns = {**{name: table[name] for name in table}, "prediction": names[predicted]}
     if labels is not None:
-        columns.update(label=classes[labels], correct=predicted == labels)
+        columns.update(label=names[labels], correct=predicted == labels)
     return pd.DataFrame(columns, index=table.index, copy=False)

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['declare']
 
-# %% ../../nbs/interface/05b_certify_command.ipynb #5630706f
+# %% ../../nbs/interface/05b_certify_command.ipynb #66c769e0
+import csv
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .tools import Commands, add_alpha, add_threat, command, given, print_table, threat
+from .tools import Commands, add_alpha, add_threat, command, given, print_table, text, threat
 
 if TYPE_CHECKING:
     from paper_repro.theory.mechanisms import Mechanism
 
-# %% ../../nbs/interface/05b_certify_command.ipynb #a9ff42c0
+# %% ../../nbs/interface/05b_certify_command.ipynb #256ea085
 def _described(args: Namespace) -> "Mechanism | None":
     from paper_repro.theory.mechanisms import DPA, DPSGD, GaussianSmoothing, Mechanism, compose
     from paper_repro.theory.records import from_text
@@ -35,12 +36,15 @@ def _described(args: Namespace) -> "Mechanism | None":
 
 
 def _certify(args: Namespace) -> None:
+    from paper_repro.columns import Layout
     from paper_repro.common.files import check_writable, write_bytes
     from paper_repro.counts import certify_file
 
     if args.plot:
         check_writable(args.plot, folder=False)
-    table = certify_file(args.file, _described(args), **threat(args))
+    columns = given(args, "class_columns", "id_columns", "label_column", "labels_from")
+    layout = Layout(**columns, header={"yes": True, "no": False}.get(args.header))
+    table = certify_file(args.file, _described(args), layout, **threat(args))
     if args.plot:
         from paper_repro.figures.curves import plot_certified_accuracy
 
@@ -53,7 +57,11 @@ def _plan(args: Namespace) -> None:
 
     print(plan(**given(args, *vars(args).keys() - {"action"})))
 
-# %% ../../nbs/interface/05b_certify_command.ipynb #486b6b29
+# %% ../../nbs/interface/05b_certify_command.ipynb #7fd94a08
+def _names(value: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text(value)]), [])]
+
+
 def _declare_certify(commands: Commands) -> None:
     add = command(commands, _certify, "certify", "print a certificate for each test point, as CSV")
     add("file", type=Path, help="a votes file, the name of shipped votes, or counts as CSV, .npy or .npz")
@@ -65,6 +73,16 @@ def _declare_certify(commands: Commands) -> None:
     add("--sigma", type=float, help="Gaussian noise on test inputs")
     add("--mechanism", metavar="TEXT", help="any mechanism, as in Python: 'LaplaceSmoothing(scale=0.5)'")
     add_threat(add)
+    several = {"type": _names, "action": "extend", "metavar": "A,B"}
+    add(
+        "--class-columns",
+        **several,
+        help="the columns of votes, by name or as FIRST..LAST; their totals may then differ",
+    )
+    add("--id-columns", **several, help="columns to print beside the certificates")
+    add("--label-column", type=text, metavar="NAME", help="the column of true labels")
+    add("--labels-from", type=int, choices=(0, 1), help="labels are places among the classes, counted from this")
+    add("--header", choices=("yes", "no"), help="whether the first row names the columns; if not, they are 0, 1, ...")
     add("--plot", type=Path, metavar="FILE", help="also draw certified accuracy, as .png, .pdf or .svg; needs labels")
 
 
