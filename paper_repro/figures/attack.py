@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['attack_table', 'attack_figure']
 
-# %% ../../nbs/figures/06_attack.ipynb #1828f7b0
+# %% ../../nbs/figures/06_attack.ipynb #bd401c05
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
-from .curves import Shelf, dataset_name, defence_name, model_name
+from .curves import Shelf, dataset_name, defence_name, model_name, split_name
+from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..votes import Votes
 
-# %% ../../nbs/figures/06_attack.ipynb #52a65d2f
+# %% ../../nbs/figures/06_attack.ipynb #73303240
 def attack_table(runs: list[Votes]) -> pd.DataFrame:
     "For one defender, and each budget: what was certified beforehand, and what the attack did."
     settings, half = runs[0].settings, len(runs[0].counts) // 2
@@ -43,13 +44,14 @@ def attack_table(runs: list[Votes]) -> pd.DataFrame:
 def attack_figure(shelf: Shelf) -> Plot:
     "Certified accuracy under accuracy after attack, as the budget grows."
     defenders = [shelf.all(f"attack-{name}") for name in ("undefended", "dpa", "dpsgd")]
+    check_together([votes for runs in defenders for votes in runs])
     first, tables = defenders[2][0], [attack_table(runs) for runs in defenders]
     settings = first.settings
     title = "A backdoor from {victim} to {target} on {0}, trigger {trigger_l2:g}".format(
         dataset_name(first), **settings
     )
-    note = "{scale} scale: {0}; {models} DP-SGD models; test noise σ = {test_sigma:g}; {1:,} test points".format(
-        model_name(first), len(first.counts) // 2, **settings
+    note = "{scale} scale: {0}; {models} DP-SGD models; test noise σ = {test_sigma:g}; {1:,} {2} points".format(
+        model_name(first), len(first.counts) // 2, split_name(first), **settings
     )
     figure, axes = panels(3, (9, 3.4), title, note)
     for ax, table in zip(axes, tables):

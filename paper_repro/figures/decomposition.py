@@ -5,17 +5,29 @@
 # %% auto #0
 __all__ = ['RATE', 'SIGMA', 'CHANGES', 'decomposition_figure']
 
-# %% ../../nbs/figures/02_decomposition.ipynb #23002ae2
+# %% ../../nbs/figures/02_decomposition.ipynb #6fdfe065
+from typing import Any
+
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.dpsgd_pairs import training_losses
 from ..theory.duality import biconjugate
 
-# %% ../../nbs/figures/02_decomposition.ipynb #36b722e3
+# %% ../../nbs/figures/02_decomposition.ipynb #2eee523a
 RATE, SIGMA, CHANGES = 0.00256, 0.05, 100
+
+
+def _draw_one_more(table: pd.DataFrame, ax: Axes, name: str, curve: Any, style: dict[str, Any], _: Any) -> pd.DataFrame:
+    if not callable(curve) or name in table:
+        raise ValueError("Figure 2 takes a function from tradeoff, under a name that its table does not have")
+    table = table.copy()
+    table[name] = curve(table["alpha"].to_numpy())
+    ax.plot(table["alpha"], table[name], label=name, **style)
+    return table
 
 
 @mpl.rc_context(STYLE)
@@ -35,4 +47,5 @@ def decomposition_figure() -> Plot:
     ax.fill_between(alpha, merged, lowest, color=PALETTE[0], alpha=0.1, lw=0)
     ax.set(xlabel=r"Type I error $\alpha$", ylabel=r"Type II error $\beta$", xlim=(0, 1), ylim=(0, 1))
     ax.legend()
-    return Plot(figure, pd.DataFrame({"alpha": alpha, "minimum_over_splits": lowest, "undecomposed": merged, **shown}))
+    table = pd.DataFrame({"alpha": alpha, "minimum_over_splits": lowest, "undecomposed": merged, **shown})
+    return Plot(figure, table, _draw_one_more)

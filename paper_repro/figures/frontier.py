@@ -5,33 +5,39 @@
 # %% auto #0
 __all__ = ['PUBLISHED', 'frontier_figure', 'joint_frontier_figure']
 
-# %% ../../nbs/figures/07_frontier.ipynb #b84bb690
+# %% ../../nbs/figures/07_frontier.ipynb #d8ae7cec
 from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
 
-from .curves import Shelf, certified_line, dataset_name, defence_name, draw_lines, model_name
+from paper_repro.figures.curves import (
+    Shelf,
+    certified_line,
+    dataset_name,
+    defence_name,
+    draw_lines,
+    feature_name,
+    is_pretrained,
+    split_name,
+)
 from .joint import JOINT, TRIGGERS
+from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 from ..votes import Votes
 
-# %% ../../nbs/figures/07_frontier.ipynb #7c0b91ba
+# %% ../../nbs/figures/07_frontier.ipynb #a2b1604b
 PUBLISHED = {
     "mnist": ("MNIST", "Published: DPA, 1,200 partitions; no pretraining", 0.96, 500),
     "cifar10": ("CIFAR-10", "Published: Finite Aggregation with run-off; no pretraining", 0.70, 11),
 }
 
 
-def _pretrained(votes: Votes) -> bool:
-    return any(name in model_name(votes) for name in ("ResNet", "DINO"))
-
-
 def _point(votes: Votes, origin: str) -> dict[str, Any]:
     table, copy = votes.certify(), f"; {votes.data['note']}" if votes.data["note"] else ""
     method = (
-        f"{origin}: {defence_name(votes.mechanism)}; {'pretrained' if _pretrained(votes) else 'no pretraining'}{copy}"
+        f"{origin}: {defence_name(votes.mechanism)}; {'pretrained' if is_pretrained(votes) else 'no pretraining'}{copy}"
     )
     return {
         "method": method,
@@ -44,12 +50,14 @@ def _point(votes: Votes, origin: str) -> dict[str, Any]:
 def frontier_figure(shelf: Shelf) -> Plot:
     "Clean accuracy against median radius: the paper's settings, ours, and the best published."
     best = {dataset: shelf.all(f"{dataset}-frontier") for dataset in PUBLISHED}
-    ours = " and ".join(model_name(runs[0]).removeprefix("linear head on ") for runs in best.values())
-    note = f"{best['mnist'][0].settings['scale']} scale, whole test sets. Filled: pretrained features. Ours use {ours}."
+    ours = " and ".join(feature_name(runs[0]) for runs in best.values())
+    scale, split = best["mnist"][0].settings["scale"], split_name(best["mnist"][0])
+    note = f"{scale} scale, whole {split} sets. Filled: pretrained features. Ours use {ours}."
     figure, axes = panels(2, (9, 4.9), "Median certified radius against poisoning", note)
     rows = []
     for ax, (dataset, (name, *quoted)) in zip(axes, PUBLISHED.items()):
         papers = [shelf.at(f"{dataset}-dpsgd", 8), *shelf.all(f"{dataset}-dpa")]
+        check_together([*papers, *best[dataset]], best["mnist"])
         points = [(_point(votes, "Paper's settings"), PALETTE[0], marker) for votes, marker in zip(papers, "o^sDvP")]
         points += [(dict(zip(("method", "clean_accuracy", "median_radius"), quoted)), "0.2", "X")]
         points += [(_point(votes, "Ours"), PALETTE[3], "*") for votes in best[dataset]]
@@ -77,17 +85,19 @@ def frontier_figure(shelf: Shelf) -> Plot:
     axes[0].set_ylabel("Median radius (records)")
     return Plot(figure, pd.DataFrame(rows))
 
-# %% ../../nbs/figures/07_frontier.ipynb #e7ccb5b8
+# %% ../../nbs/figures/07_frontier.ipynb #f14c7a6b
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
     best = {dataset: shelf.all(f"{dataset}-joint-frontier")[-1] for dataset in PUBLISHED}
     sample = best["mnist"]
-    note = f"{sample.settings['scale']} scale; {len(sample.counts):,} test points; clean accuracy in brackets"
+    points = f"{len(sample.counts):,} {split_name(sample)} points"
+    note = f"{sample.settings['scale']} scale; {points}; clean accuracy in brackets"
     figure, axes = panels(2, (9, 4.3), "Poison and a trigger: our settings beside the paper's", note)
     tables = []
     for ax, (dataset, ours) in zip(axes, best.items()):
         papers = [shelf.at(f"{dataset}-joint-dpsgd", dict(JOINT.values())[dataset]), *shelf.all(f"{dataset}-joint-dpa")]
+        check_together([*papers, ours], [sample])
         size = TRIGGERS[2] * papers[0].settings["test_sigma"]
         for votes, colour in [(ours, 3), *zip(papers, (0, 2, 4, 5))]:
             name = ("Ours: " if votes is ours else "Paper's settings: ") + defence_name(votes.mechanism)

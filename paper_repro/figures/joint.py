@@ -5,14 +5,22 @@
 # %% auto #0
 __all__ = ['JOINT', 'TRIGGERS', 'joint_figure']
 
-# %% ../../nbs/figures/04_joint.ipynb #3e373b7b
+# %% ../../nbs/figures/04_joint.ipynb #28447b2a
 import matplotlib as mpl
-import pandas as pd
 
-from .curves import Shelf, certified_line, dataset_name, dpa_lines, draw_lines, footnote
+from paper_repro.figures.curves import (
+    Shelf,
+    accuracy_plot,
+    certified_line,
+    dataset_name,
+    dpa_lines,
+    draw_lines,
+    footnote,
+)
+from .mixing import agree, check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #d0c0345e
+# %% ../../nbs/figures/04_joint.ipynb #c11880d3
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 
@@ -22,14 +30,15 @@ def joint_figure(number: int, shelf: Shelf) -> Plot:
     "Figure 5 or 7."
     dataset, epoch = JOINT[number]
     votes, partitioned = shelf.at(f"{dataset}-joint-dpsgd", epoch), shelf.all(f"{dataset}-joint-dpa")
+    check_together([votes, *partitioned])
+    agree([votes, *partitioned], "their test noise", lambda each: each.settings.get("test_sigma"))
     sigma, tables = votes.settings["test_sigma"], []
     title = f"Figure {number}: poison and a trigger on {dataset_name(votes)}, test noise σ = {sigma:g}"
-    figure, axes = panels(len(TRIGGERS), (10, 3.3), title, footnote(votes))
+    figure, axes = panels(len(TRIGGERS), (10, 3.3), title, footnote(votes, *partitioned))
     for ax, size in zip(axes, (sigma * ratio for ratio in TRIGGERS)):
         private = certified_line(f"DP-SGD, {epoch} epochs", votes, {"color": PALETTE[0], "lw": 2.2}, test_l2=size)
         tables.append(
             draw_lines(ax, [private, *dpa_lines(partitioned, test_l2=size)], "Radius (records)", test_l2=size)
         )
         ax.set(title=f"Trigger δ = {size:g}", xlim=axes[0].get_xlim())
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
-    return Plot(figure, pd.concat(tables))
+    return accuracy_plot(figure, tables, "test_l2", loc="outside right center", fontsize=8)

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['SHIFTS', 'TRIGGER', 'moved_records_figure']
 
-# %% ../../nbs/figures/05_moved_records.ipynb #81262dde
+# %% ../../nbs/figures/05_moved_records.ipynb #cfeb20c3
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
-from .curves import Line, Shelf, dataset_name, draw_lines, footnote
+from .curves import Line, Shelf, accuracy_plot, dataset_name, draw_lines, footnote
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.input_noise import whole_dataset_bound
 from ..theory.losses import LossDistribution, convolve, gaussian_losses
-from ..theory.mechanisms import Threat
+from ..theory.mechanisms import DPSGD, Threat
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #5ae5355a
+# %% ../../nbs/figures/05_moved_records.ipynb #9ef04095
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
@@ -38,7 +39,8 @@ def _radii(
 def moved_records_figure(shelf: Shelf) -> Plot:
     "Figure 6."
     votes = shelf.at("mnist-moved-dpsgd", 8)
-    (training,), trigger = votes.mechanism.defences, gaussian_losses(TRIGGER / votes.settings["test_sigma"])
+    training = cast(DPSGD, votes.mechanism.defences[0])
+    trigger = gaussian_losses(TRIGGER / votes.settings["test_sigma"])
 
     def coupled(shift: float, exponent: float, moved: int) -> LossDistribution:
         return whole_dataset_bound(
@@ -63,6 +65,7 @@ def moved_records_figure(shelf: Shelf) -> Plot:
             Line("The paper's w", printed, table["correct"], {"color": PALETTE[3]}, sound=False),
         ]
         tables.append(draw_lines(ax, lines, "Training records moved", shift_over_sigma=shift).query(f"radius < {top}"))
+        for line in ax.lines:  # the search stopped at `top`, which is not where the curve ends
+            line.set_data(line.get_xydata()[:top].T)  # type: ignore[index, union-attr]
         ax.set(title=f"Each moved by δ = {shift:g} σ", xlim=(0, top - 1))
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
-    return Plot(figure, pd.concat(tables))
+    return accuracy_plot(figure, tables, "shift_over_sigma", loc="outside right center", fontsize=8)

@@ -5,14 +5,18 @@
 # %% auto #0
 __all__ = ['POISONING', 'poisoning_figure']
 
-# %% ../../nbs/figures/03_poisoning.ipynb #776077eb
+# %% ../../nbs/figures/03_poisoning.ipynb #26031d1c
+from typing import cast
+
 import matplotlib as mpl
 
-from .curves import Line, Shelf, dataset_name, dpa_lines, draw_lines, footnote
+from .curves import Line, Shelf, accuracy_plot, dataset_name, dpa_lines, draw_lines, footnote
+from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
+from ..theory.mechanisms import DPSGD
 
-# %% ../../nbs/figures/03_poisoning.ipynb #8278e47c
+# %% ../../nbs/figures/03_poisoning.ipynb #5329ba3c
 POISONING = {
     3: ("cifar10", 8),
     4: ("mnist", 8),
@@ -30,7 +34,8 @@ def poisoning_figure(number: int, shelf: Shelf) -> Plot:
     "One of Figures 3, 4 and 8 to 13."
     dataset, epoch = POISONING[number]
     votes, partitioned = shelf.at(f"{dataset}-dpsgd", epoch), shelf.all(f"{dataset}-dpa")
-    table, (training,) = votes.certify(), votes.mechanism.defences
+    check_together([votes, *partitioned])
+    table, training = votes.certify(), cast(DPSGD, votes.mechanism.defences[0])
     lines = [Line("Privacy profile", table["radius"], table["correct"], {"color": PALETTE[0], "lw": 2.4})]
     for (name, baseline), colour in zip(BASELINES.items(), ("0.1", PALETTE[3], PALETTE[1], "0.55")):
         radius = baseline.radius(training, table["p1"], table["p2"])
@@ -45,8 +50,10 @@ def poisoning_figure(number: int, shelf: Shelf) -> Plot:
         )
 
     figure, (ax,) = panels(
-        1, (7.6, 3.7), f"Figure {number}: poisoning {dataset_name(votes)}, DP-SGD after {epoch} epochs", footnote(votes)
+        1,
+        (7.6, 3.7),
+        f"Figure {number}: poisoning {dataset_name(votes)}, DP-SGD after {epoch} epochs",
+        footnote(votes, *partitioned),
     )
     numbers = draw_lines(ax, lines + dpa_lines(partitioned))
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
-    return Plot(figure, numbers)
+    return accuracy_plot(figure, [numbers], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
