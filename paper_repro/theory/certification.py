@@ -54,7 +54,7 @@ def certificates(
         warn_if_few(totals.min(), counts.shape[1], alpha)
     return Certificates(prediction, p1, p2, radius)
 
-# %% ../../nbs/theory/11_certification.ipynb #fb554424
+# %% ../../nbs/theory/11_certification.ipynb #b14f2476
 def certify(
     counts: ArrayLike,
     mechanism: Mechanism,
