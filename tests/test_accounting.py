@@ -1,6 +1,10 @@
 """The accountant against independent values, and at the edges of its range."""
 
+import io
+import sys
 import tracemalloc
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +13,9 @@ import pytest
 from scipy.stats import binom, norm
 
 from paper_repro import DPA, DPSGD, GaussianSmoothing, certified_radius, certify, compose, tradeoff
-from paper_repro.theory import dpsgd_pairs, losses, radius
+from paper_repro.theory import blocks, dpsgd_pairs, losses, radius
 from paper_repro.theory.duality import pair_tradeoff
-from paper_repro.theory.mechanisms import MAX_RADIUS
+from paper_repro.theory.mechanisms import MAX_RADIUS, Mechanism, Threat
 
 CIFAR = DPSGD(sampling_rate=128 / 50_000, noise_multiplier=3.0, steps=3125)
 MNIST = DPSGD(sampling_rate=128 / 60_000, noise_multiplier=3.0, steps=3750)
@@ -129,8 +133,6 @@ def test_a_split_in_the_middle_can_decide_the_radius():
 
 
 def test_every_split_is_checked():
-    from paper_repro.theory.mechanisms import Mechanism
-
     class WeakAgainstMixedAttacks(Mechanism):
         def bounds(self, threat):
             return [losses.gaussian_losses((threat.changes + 3 * min(threat.additions, threat.removals)) / 20)]
@@ -138,9 +140,202 @@ def test_every_split_is_checked():
     assert certified_radius(WeakAgainstMixedAttacks(), 0.9, 0.1) == 10
 
 
-def test_blocks_of_splits_lose_little_and_claim_nothing_extra(monkeypatch):
-    monkeypatch.setattr(radius, "EXACT_UP_TO", 10)
-    assert 47 * (1 - 2 / 10) <= certified_radius(CIFAR, 0.99, 0.01) <= 47
+@dataclass(frozen=True)
+class Sampled(Mechanism):
+    """Bagging, known only by its bounds."""
+
+    rate: float
+
+    def bounds(self, threat):
+        clean, attacked = (1 - self.rate) ** threat.removals, (1 - self.rate) ** threat.additions
+        return [losses.from_pair([clean, 1 - clean, 0], [attacked, 0, 1 - attacked])]
+
+
+def every_split_holds(mechanism, size, p1, p2, test_l2):
+    """Naively, and the two ends first."""
+    curves = (
+        tradeoff(mechanism, additions=a, removals=size - a, test_l2=test_l2)
+        for a in sorted(range(size + 1), key=lambda a: min(a, size - a))
+    )
+    return all(radius.withstands(f, p1, p2) for f in curves)
+
+
+def assert_sound_and_tight(training, p1, p2, test_l2, allowance=lambda found: max(1, found // 200)):
+    mechanism = compose(training, NOISE)
+    found = certified_radius(mechanism, p1, p2, test_l2=test_l2)
+    for R, *point in zip(found.tolist(), p1, p2):
+        assert every_split_holds(mechanism, R, *point, test_l2)
+        assert not every_split_holds(mechanism, R + allowance(R) + 1, *point, test_l2)
+        assert certified_radius(mechanism, *point, test_l2=test_l2) == R
+    return found
+
+
+def random_points(rng, count):
+    p1 = norm.cdf(rng.uniform(0, 3, count))
+    return p1, (1 - p1) * rng.choice([1, 0.3, 0.01], count)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_settings_against_every_split(seed):
+    rng = np.random.default_rng(seed)
+    sigma, steps = np.exp(rng.uniform(np.log(0.1), np.log(100))), int(np.exp(rng.uniform(0, 9)))
+    per_record = np.sqrt(steps * min(np.expm1(sigma**-2), 9 * steps))
+    training = DPSGD(sampling_rate=min(rng.uniform(0.03, 0.2) / per_record, 0.9), noise_multiplier=sigma, steps=steps)
+    second = [(), (DPA(partitions=400),), (Sampled(0.004),)][seed % 3]
+    found = assert_sound_and_tight(compose(training, *second), *random_points(rng, 3), test_l2=0.1 * (seed % 2))
+    assert found.max() > 0
+
+
+@pytest.mark.parametrize("test_l2", [0, 0.25])
+def test_radii_from_chains_against_every_split(test_l2):
+    loud = replace(CIFAR, noise_multiplier=30.0)
+    p1 = np.array([0.6, 0.85, 0.87, 0.99])
+    found = assert_sound_and_tight(loud, p1, 1 - p1, test_l2)
+    assert found.max() > 400
+
+
+@pytest.mark.parametrize(("noise", "test_l2"), [(30.0, 0), (30.0, 0.25), (120.0, 0.1)])
+def test_large_radii_are_close_to_the_one_sided_ones(noise, test_l2):
+    mechanism = compose(replace(CIFAR, noise_multiplier=noise), NOISE)
+    p1, p2 = random_points(np.random.default_rng(0), 40)
+    for R, *point in zip(certified_radius(mechanism, p1, p2, test_l2=test_l2).tolist(), p1, p2):
+        for size, expected in [(R, True), (R + max(1, R // 200) + 1, False)][R < 0 :]:
+            ends = (tradeoff(mechanism, **{end: size}, test_l2=test_l2) for end in ("additions", "removals"))
+            assert all(radius.withstands(f, *point) for f in ends) == expected
+
+
+def test_chains_claim_no_more_than_splits_where_rounding_decides():
+    training = DPSGD(sampling_rate=0.018, noise_multiplier=21.0, steps=2400)
+    assert_sound_and_tight(training, np.array([0.99997, 0.999999]), np.zeros(2), test_l2=1.0)
+
+
+def test_chains_stay_tight_when_one_record_barely_matters():
+    curves = blocks.BlockCurves(DPSGD(sampling_rate=0.026, noise_multiplier=240.0, steps=233), Threat())
+    assert radius.chain_is_tight(curves, np.array([30, 700]), np.array([0.52, 0.95]), np.array([0.48, 0.05])).all()
+
+
+def test_loose_chains_give_way_to_splits():
+    quiet = DPSGD(sampling_rate=0.01, noise_multiplier=0.05, steps=1)
+    p1, p2 = np.array([0.7, 0.8]), np.array([0.3, 0.1])
+    found = assert_sound_and_tight(quiet, p1, p2, 0, allowance=lambda found: 0)
+    by_chain = blocks.BlockCurves(quiet, Threat())(blocks.Block(0, 0, int(found[0]) - 2))
+    assert not radius.withstands(by_chain, p1[0], p2[0])
+
+
+@pytest.mark.parametrize(("rate", "shift"), [(0.005, 0), (0.0005, 0), (0.0005, 0.5)])
+def test_bagging_against_its_closed_form(rate, shift):
+    def holds(size, p1, p2):
+        attacked = (1 - rate) ** np.arange(size + 1)
+        kept = (attacked * norm.cdf(norm.isf(np.minimum(a / attacked[::-1], 1)) - shift) for a in (1 - p1, p2))
+        return np.all(sum(kept) > 1)
+
+    p1, p2 = random_points(np.random.default_rng(0), 60)
+    found = certified_radius(compose(Sampled(rate), NOISE), p1, p2, test_l2=0.25 * shift)
+    for R, *point in zip(found, p1, p2):
+        assert holds(R, *point) and not holds(R + 1 + (R // 200 if R >= 400 else shift > 0), *point)
+    assert found.max() > 0.5 / rate
+
+
+@pytest.mark.parametrize("weak", [0, 1, 31, 32, 63, 100, 101])
+def test_one_weak_split_is_found_anywhere(weak):
+    class OneWeakSpot(Mechanism):
+        def bounds(self, threat):
+            broken = threat.changes > 300 or (threat.additions >= weak and threat.removals >= 101 - weak)
+            return [losses.REVEALED if broken else losses.INDISTINGUISHABLE]
+
+    assert certified_radius(OneWeakSpot(), 0.9, 0.1) == 100
+
+
+@pytest.mark.parametrize("weak", [(501, 502), (3, 1996), (1200, 1)])
+def test_wide_blocks_lose_little_and_claim_nothing_extra(weak):
+    class OneWeakSpot(Mechanism):
+        def bounds(self, threat):
+            broken = threat.changes > 2100 or (threat.additions >= weak[0] and threat.removals >= weak[1])
+            return [losses.REVEALED if broken else losses.INDISTINGUISHABLE]
+
+    assert 0.995 * (sum(weak) - 1) <= certified_radius(OneWeakSpot(), 0.9, 0.1) < sum(weak)
+
+
+def test_searches_need_few_curves(monkeypatch):
+    asked, bounds = [], Sampled.bounds
+    monkeypatch.setattr(Sampled, "bounds", lambda self, threat: asked.append(threat) or bounds(self, threat))
+    assert certified_radius(Sampled(0.0002), 0.99, 0.01) > 3000 and len(asked) < 100
+
+    dpsgd_pairs.training_losses.cache_clear()
+    p1 = np.linspace(0.5, 0.99, 1000)
+    assert certified_radius(replace(CIFAR, noise_multiplier=30.0), p1, 1 - p1).max() > 450
+    assert dpsgd_pairs.training_losses.cache_info().misses < 20
+
+
+@pytest.mark.parametrize("parent", [DPA(partitions=100), CIFAR, replace(CIFAR, noise_multiplier=30.0)])
+@pytest.mark.parametrize(
+    ("broken", "expected"),
+    [
+        (lambda threat: True, -1),
+        (lambda threat: threat.changes, 0),
+        (lambda threat: threat.removals, 0),
+        (lambda threat: threat.additions and threat.removals, 1),
+        (lambda threat: threat.changes > 5, 5),
+    ],
+)
+def test_a_subclass_inherits_no_shortcut(parent, broken, expected):
+    class Leaky(type(parent)):
+        def bounds(self, threat):
+            return [losses.REVEALED] if broken(threat) else super().bounds(threat)
+
+    leaky = Leaky(**vars(parent))
+    assert certified_radius(leaky, 0.99, 0.01) == expected
+    assert certify([[100, 0]], compose(leaky, NOISE), test_l2=0.01).radius[0] == expected
+
+
+def test_a_mechanism_that_changes_is_asked_again():
+    class Adjustable(Mechanism):
+        scale = 10
+
+        def bounds(self, threat):
+            return [losses.gaussian_losses(threat.changes / self.scale)]
+
+    mechanism = Adjustable()
+    assert certified_radius(mechanism, 0.99, 0.01) == 23
+    mechanism.scale = 1
+    assert certified_radius(mechanism, 0.99, 0.01) == 2
+
+
+@pytest.mark.parametrize("training", [DPA(partitions=100), CIFAR])
+def test_a_second_small_trigger_does_not_hide_a_large_one(training):
+    for sigma, certifies in [(0.25, False), (5.0, True)]:
+        mechanism = compose(training, GaussianSmoothing(sigma=sigma))
+        alone = certified_radius(mechanism, 0.99, 0.01, test_l2=5)
+        assert certified_radius(mechanism, 0.99, 0.01, test_l2=5, test_l1=0.1) == alone
+        assert (alone > 0) == certifies
+
+
+@pytest.mark.parametrize("renamed", [(), ("_pessimistic_estimate",), ("_pmf_remove", "_pmf_add")])
+def test_optimistic_distributions_are_refused_whatever_their_attributes_are_called(renamed):
+    from dp_accounting.pld import privacy_loss_distribution as pld
+
+    def build():
+        return pld.from_randomized_response(0.5, 2, pessimistic_estimate=False)
+
+    distribution = build()
+    distribution.get_delta_for_epsilon = build().get_delta_for_epsilon  # the public interface still works
+    for holder in (distribution._pmf_remove, distribution._pmf_add, distribution):
+        for name in set(renamed) & set(vars(holder)):
+            vars(holder)[name + "_renamed"] = vars(holder).pop(name)
+    with pytest.raises(ValueError, match="pessimistic"):
+        losses.from_dp_accounting(distribution)
+
+
+@pytest.mark.parametrize("mechanism", [DPA(partitions=100), CIFAR, Sampled(0.01)])
+@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 1e-9, True), (True, 1e9, False), (False, 1e-9, False)])
+def test_only_slow_searches_show_progress(monkeypatch, mechanism, terminal, delay, shown):
+    stderr = type("Stream", (io.StringIO,), {"isatty": lambda self: terminal})()
+    monkeypatch.setattr(sys, "stderr", stderr)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.setattr(radius, "PROGRESS_DELAY", delay)
+    monkeypatch.setattr(radius, "tqdm", partial(radius.tqdm, mininterval=0))
+    certified_radius(mechanism, [0.99, 0.9, 0.6, 0.3], [0.01, 0.05, 0.3, 0.3])
+    assert "certifying: 100%" in stderr.getvalue() if shown else stderr.getvalue() == ""
 
 
 def test_a_replacement_counts_twice():

@@ -6,14 +6,24 @@ from hypothesis import strategies as st
 from scipy.stats import binom, norm
 
 from paper_repro import DPA, DPSGD, GaussianSmoothing, LaplaceSmoothing, certified_radius, compose, tradeoff
+from paper_repro.theory.blocks import Block, BlockCurves
 from paper_repro.theory.duality import pair_tradeoff, profile_from_tradeoff, tradeoff_from_profile
 from paper_repro.theory.losses import convolve, from_pair
+from paper_repro.theory.mechanisms import Threat
 
 ALPHAS = np.linspace(0, 1, 101)
 
 
 def scales(low, high):
     return st.floats(np.log(low), np.log(high)).map(lambda x: float(np.clip(np.exp(x), low, high)))
+
+
+def summed_steps(q, sigma, steps, additions, removals):
+    """Thresholds on the sum of all steps, whose errors are known exactly, as (alpha, beta)."""
+    spread, k = sigma * steps**0.5, np.arange(300)
+    x = np.linspace(-5, 5, 41)[:, None] * (spread + (additions + removals) * steps * q / 4)
+    alpha = norm.cdf(x, k, spread) @ binom.pmf(k, removals * steps, q)
+    return alpha.clip(1e-15, 1), norm.sf(x, -k, spread) @ binom.pmf(k, additions * steps, q)
 
 
 private = st.builds(DPSGD, sampling_rate=scales(1e-3, 1), noise_multiplier=scales(0.05, 50), steps=st.integers(1, 2000))
@@ -51,15 +61,41 @@ def test_radii_fall_as_the_threat_grows_or_the_votes_weaken(training, p1, trigge
     assert np.all(np.diff(radii, axis=0) <= 0) and np.all(np.diff(radii, axis=1) <= 0)
 
 
+@given(
+    st.sampled_from([DPA(partitions=200), DPSGD(sampling_rate=0.01, noise_multiplier=2, steps=400)]),
+    st.floats(0.6, 0.999),
+    scales(0.01, 5),
+    scales(0.01, 5),
+)
+def test_a_choice_of_triggers_never_certifies_more_than_either(training, p1, test_l2, test_l1):
+    mechanism = compose(training, GaussianSmoothing(sigma=1.0))
+    both = certified_radius(mechanism, p1, 1 - p1, test_l2=test_l2, test_l1=test_l1)
+    assert both <= certified_radius(mechanism, p1, 1 - p1, test_l2=test_l2)
+    assert both <= certified_radius(mechanism, p1, 1 - p1, test_l1=test_l1)
+
+
+@given(private, noise, threats, st.integers(1, 40), st.floats(0, 1))
+def test_a_block_lies_below_each_of_its_splits(training, noise, threat, spare, share):
+    """Up to the grid error of the split's own curve."""
+    mechanism, added = compose(training, noise), round(share * spare)
+    block = Block(threat["additions"], threat["removals"], spare)
+    below = BlockCurves(mechanism, Threat(test_l1=threat["test_l1"]))(block)
+    split = {**threat, "additions": block.additions + added, "removals": block.removals + spare - added}
+    assert np.all(below(ALPHAS[1:]) <= tradeoff(mechanism, **split)(ALPHAS[1:]) + 1e-4)
+
+
+@given(scales(1e-6, 0.01), scales(1e-2, 1e4), st.integers(1, 300), st.integers(0, 30), st.integers(0, 30))
+def test_no_real_test_beats_a_chain(q, sigma, steps, additions, removals):
+    alpha, beta = summed_steps(q, sigma, steps, additions, removals)
+    curves = BlockCurves(DPSGD(sampling_rate=q, noise_multiplier=sigma, steps=steps), Threat())
+    assert np.all(curves(Block(0, 0, additions + removals))(alpha) <= beta + 1e-10)
+
+
 @given(scales(1e-6, 0.01), scales(1e-3, 1e4), st.integers(1, 300), st.integers(0, 30), st.integers(0, 30))
 def test_no_real_test_beats_the_accountant(q, sigma, steps, additions, removals):
-    """Thresholds on the sum of all steps, whose errors are known exactly."""
-    spread, k = sigma * steps**0.5, np.arange(300)
-    x = np.linspace(-5, 5, 41)[:, None] * (spread + (additions + removals) * steps * q / 4)
-    alpha = norm.cdf(x, k, spread) @ binom.pmf(k, removals * steps, q)
-    beta = norm.sf(x, -k, spread) @ binom.pmf(k, additions * steps, q)
+    alpha, beta = summed_steps(q, sigma, steps, additions, removals)
     f = tradeoff(DPSGD(sampling_rate=q, noise_multiplier=sigma, steps=steps), additions=additions, removals=removals)
-    assert np.all(f(alpha.clip(1e-15, 1)) <= beta + 1e-10)
+    assert np.all(f(alpha) <= beta + 1e-10)
 
 
 @given(vectors, vectors)

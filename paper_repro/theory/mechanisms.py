@@ -56,7 +56,7 @@ class Threat:
         "The trigger sizes that are not zero, by name."
         return {name: size for name in ("test_l2", "test_l1", "test_patch") if (size := getattr(self, name))}
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #53419ece
+# %% ../../nbs/theory/06_mechanisms.ipynb #68ffae15
 class Certificates(NamedTuple):
     "For each test point: a class index, bounds on its share and on any rival's, and a radius."
 
@@ -70,14 +70,18 @@ class Mechanism:
     """A randomized part of training or inference. Subclass it as a frozen dataclass, and define `bounds`.
 
     Set `splits_matter` to `False` only if the bounds depend on additions and removals through their sum alone.
+    Set `chains` to `True` only if they hold whatever the clean training set is, so that an attack may be bounded one
+    record at a time. Neither is inherited.
     """
 
     splits_matter: bool = True
+    chains: ClassVar[bool] = False
     composable: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        if "splits_matter" not in vars(cls):
-            cls.splits_matter = True  # what was proved for the parent says nothing about a subclass
+        for shortcut in ("splits_matter", "chains"):  # what was proved for the parent says nothing about a subclass
+            if shortcut not in vars(cls):
+                setattr(cls, shortcut, getattr(Mechanism, shortcut))
 
     def bounds(self, threat: Threat) -> list[LossDistribution]:
         "Alternative sound bounds for this part under `threat`. They must not improve as the threat grows."
@@ -138,7 +142,7 @@ class TrainingMechanism(Mechanism):
         "The mechanism behind a checkpoint after this many `steps`."
         raise ValueError(f"{self.label} has no checkpoints")
 
-# %% ../../nbs/theory/06_mechanisms.ipynb #29a59194
+# %% ../../nbs/theory/06_mechanisms.ipynb #4e7f45e1
 @dataclass(frozen=True, kw_only=True)
 class DPSGD(TrainingMechanism):
     """`steps` noisy gradient steps on Poisson batches, with noise of `noise_multiplier` clip norms.
@@ -154,6 +158,7 @@ class DPSGD(TrainingMechanism):
     input_sigma: float = 0.0
     batch_size: float = field(default=128, compare=False)
     needs: ClassVar[str] = "gradients"
+    chains: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         store(
