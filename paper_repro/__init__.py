@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/interface/00_package.ipynb #ee39e1b8
+# %% ../nbs/interface/00_package.ipynb #05e86de5
 from importlib import import_module
 from typing import Any
 
@@ -14,12 +14,18 @@ __version__ = "0.2.0"
 _HOMES = {
     "theory.mechanisms": ["DPSGD", "DPA", "GaussianSmoothing", "compose"],
     "theory.laplace": ["LaplaceSmoothing"],
+    "theory.neighbours": ["Neighbours"],
+    "theory.nesting": ["nest", "largest_trigger"],
+    "theory.patches": ["PatchMasking"],
     "theory.accounting": ["tradeoff"],
     "theory.radius": ["certified_radius"],
     "theory.certification": ["certify", "certified_accuracy", "median_radius"],
-    "theory.planning": ["plan"],
+    "plans": ["plan"],
+    "classifier": ["CertifiedClassifier", "certified_scorer"],
+    "reports": ["accuracy_report"],
     "votes": ["Votes", "load_votes"],
     "figures.curves": ["plot_certified_accuracy"],
+    "figures.gallery": ["paper_figure"],
     "training.own_data": ["train_and_vote"],
 }
 _HOME = {name: home for home, names in _HOMES.items() for name in names}

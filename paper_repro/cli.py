@@ -16,9 +16,10 @@ from typing import NoReturn
 
 from . import __version__
 
-# %% ../nbs/interface/05_cli.ipynb #73d7f71f
+# %% ../nbs/interface/05_cli.ipynb #b9577013
 COMMANDS = [
     "figures",
+    "models",
     "run",
     "merge",
     "certify",

@@ -36,6 +36,8 @@ def refused(cli):
 
 @pytest.fixture(scope="session")
 def digits():
-    from paper_repro.training.data import load_data
+    """The small digits as float32 images and labels."""
+    from sklearn.datasets import load_digits
 
-    return load_data("digits")
+    data = load_digits()
+    return (data.images[:, None] / 16).astype("float32"), data.target

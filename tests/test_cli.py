@@ -209,13 +209,8 @@ def test_bad_settings(refused, settings, cause):
 
 @pytest.mark.parametrize(("scale", "shift", "cause"), [(255, 0, "0-255"), (4, -1, "normalised"), (np.nan, 0, "NaN")])
 def test_bad_images(refused, digits, scale, shift, cause):
-    np.savez(
-        "data.npz",
-        x_train=digits.x_train * scale + shift,
-        y_train=digits.y_train,
-        x_test=digits.x_test,
-        y_test=digits.y_test,
-    )
+    x, y = digits
+    np.savez("data.npz", x_train=x * scale + shift, y_train=y, x_test=x, y_test=y)
     refused(cause, "run", "mnist-dpa", "--scale", "smoke", "--data", f"digits={Path('data.npz').resolve()}")
 
 

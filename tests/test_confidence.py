@@ -1,71 +1,83 @@
 """Simulations of the stated confidence. They vote through the real ensemble, with models whose odds are known."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from scipy.stats import norm
 
-from paper_repro import DPA, DPSGD, GaussianSmoothing, certified_radius, certify, compose
-from paper_repro.training.data import make_data
-from paper_repro.training.ensembles import Ensemble
-from paper_repro.training.tasks import PartitionLearner, PrivateLearner
+from paper_repro import DPA, DPSGD, CertifiedClassifier, GaussianSmoothing, certified_radius, certify, compose, nest
+from paper_repro.training.learners import Model, OneByOne
 
-ALPHA, POINTS, NOISE = 0.1, 4000, GaussianSmoothing(sigma=1.0)
-DATA = make_data((np.arange(4000.0)[:, None], np.arange(4000) % 2), np.zeros((POINTS, 1)), 2)
+ALPHA, POINTS, NOISE = 0.1, 2000, GaussianSmoothing(sigma=1.0)
+TRAIN = np.stack([np.arange(4000.0)] * 2, 1), np.arange(4000) % 2
+TEST = np.stack([np.zeros(POINTS), 100.0 * np.arange(POINTS)], 1)  # the second number names the point
 
 
-def threshold_model(rng):
+@dataclass
+class Threshold(Model):
     """Class 0 below a threshold. Thresholds differ between models and test points, so each point is a fresh trial."""
-    thresholds = rng.normal(2, 2, POINTS)
-    return thresholds, lambda x: (x[:, 0] > thresholds).astype(int)
+
+    thresholds: np.ndarray
+    seen: list
+
+    def predict(self, x):
+        self.seen.append(x.data[:, 0])
+        return (x.data[:, 0] > self.thresholds[np.rint(x.data[:, 1] / 100).astype(int)]).astype(int)
 
 
-def check(ensemble, truth):
-    counts = sum(ensemble.vote(group) for group in ensemble.groups())[0]
-    table = certify(counts, ensemble.mechanism, test_l2=0.1, alpha=ALPHA)
+class Thresholds(OneByOne):
+    group = 7
+
+    def __init__(self, provides="subset", spread=2):
+        self.provides, self.spread, self._made = provides, spread, []
+
+    def fit(self, task):
+        self._made.append(Threshold(task.rng.normal(2, self.spread, POINTS), []))
+        return self._made[-1]
+
+
+def vote(mechanism, learner, points=TEST, **options):
+    classifier = CertifiedClassifier(mechanism, 2, model=learner, seed=0, workers=1, progress=False, **options)
+    return classifier.fit(*TRAIN).vote(points)
+
+
+def check(votes, truth):
+    table = votes.certify(test_l2=0.1, alpha=ALPHA)
     top = np.where(table.prediction == 0, truth, 1 - truth)
     missed = (table.p1 > top) | (table.p2 < 1 - top)
     assert missed.mean() <= ALPHA / 2
-    assert (table.radius > certified_radius(ensemble.mechanism, top, 1 - top, test_l2=0.1)).mean() <= missed.mean()
+    assert (table.radius > certified_radius(votes.mechanism, top, 1 - top, test_l2=0.1)).mean() <= missed.mean()
     assert (table.radius > 0).mean() > 0.5
-    return counts
+    return votes.counts
 
 
 def test_dpsgd_with_noise():
-    class Thresholds(PrivateLearner):
-        def train(self, tasks, mechanism, stops):
-            yield [threshold_model(task.rng)[1] for task in tasks]
-
     mechanism = compose(DPSGD(sampling_rate=0.01, noise_multiplier=3, steps=100), NOISE)
-    counts = check(Ensemble(DATA, mechanism, Thresholds(), models=100), norm.cdf(2 / np.sqrt(5)))
+    counts = check(vote(mechanism, Thresholds("gradients"), models=100), norm.cdf(2 / np.sqrt(5)))
     assert set(counts.sum(1)) == {100}
+    with pytest.raises(ValueError, match="not independent"):
+        vote(mechanism, Thresholds("gradients"), models=100, draws=2)
 
 
 def test_dpa_with_noise():
-    drawn = []
-
-    class Thresholds(PartitionLearner):
-        def train(self, task):
-            thresholds, predict = threshold_model(task.rng)
-            drawn.append(thresholds)
-            return predict
-
-    ensemble = Ensemble(DATA, compose(DPA(partitions=40), NOISE), Thresholds(), draws=5)
-    for group in ensemble.groups():
-        next(ensemble.train(group))
-    assert set(check(ensemble, norm.cdf(drawn).mean(0)).sum(1)) == {200}
+    votes = vote(compose(DPA(partitions=40), NOISE), learner := Thresholds(), draws=5)
+    assert set(check(votes, norm.cdf([model.thresholds for model in learner._made]).mean(0)).sum(1)) == {200}
 
 
-def test_no_two_votes_share_a_noise_draw():
-    seen = []
+def test_no_two_votes_share_a_noise_draw_and_each_partition_gets_as_many():
+    vote(compose(DPA(partitions=16), NOISE), learner := Thresholds(), TEST[[0, 0, 1]], draws=4)
+    seen = [np.concatenate(model.seen) for model in learner._made]
+    assert np.shape(seen) == (16, 4 * 3) and len(np.unique(seen)) == 16 * 4 * 3
 
-    class Watch(PartitionLearner):
-        def train(self, task):
-            return lambda x: (seen.append(x[:3, 0]), np.zeros(len(x), int))[1]
 
-    ensemble = Ensemble(DATA, compose(DPA(partitions=6), NOISE), Watch(), draws=4)
-    for group in ensemble.groups():
-        ensemble.vote(group)
-    assert len(np.unique(seen)) == 6 * 4 * 3
+def test_nested_votes_share_each_draw_and_hold_at_the_stated_confidence():
+    """A trigger moves the median noisy input to 0.5, and the true radius is that of the votes there."""
+    votes = vote(nest(DPA(partitions=101), NOISE), learner := Thresholds(spread=1), TEST[:1000], draws=100)
+    assert all(np.array_equal(model.seen[0], learner._made[0].seen[0]) for model in learner._made)
+    ahead = (np.array([model.thresholds[:1000] for model in learner._made]) >= 0.5).sum(0)
+    truth, radius = (2 * ahead - 101 - 1) // 2, votes.certify(test_l2=0.5, alpha=0.4).radius
+    assert 0.005 < (radius > truth).mean() <= 0.4 / 4 and np.median(radius / truth) > 0.8
 
 
 @pytest.mark.parametrize("classes", [2, 10])

@@ -2,27 +2,33 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
-from paper_repro import load_votes
+from paper_repro import CertifiedClassifier, load_votes
 from paper_repro.cli import main
+from paper_repro.experiments.datasets import load_source
 
 COMMAND = [sys.executable, "-c", "import sys; from paper_repro.cli import main; sys.exit(main())"]
 SETTINGS = """
 [smoke.heads]
 extends = smoke.mnist-joint-dpsgd
 models = 80
+seed = 3
 [smoke.private]
 extends = digits, dpsgd-network
 model = tiny_model:build
 models = 8
+seed = 3
 epochs = 1, 2
 views = 2
 shift = 1
@@ -138,13 +144,110 @@ def test_a_full_disk_and_a_truncated_file_lose_nothing(project, cli, refused, mo
     assert all(parts(project, "full")[path] == saved[path] for path in intact)
 
 
-def test_changed_settings_do_not_reuse_old_work(project, cli):
+def test_changed_settings_neither_reuse_nor_destroy_old_work(project, cli):
     for seed in (0, 1):
-        assert (
-            cli(*arguments(project, "changed", "--set", f"seed={seed}", "--set", "models=8", names=["heads"]))[0] == 0
-        )
-    first, second = (load_votes(path) for path in parts(project, "changed"))
+        command = arguments(project, "changed", "--set", f"seed={seed}", "--set", "models=8", names=["heads"])
+        assert cli(*command)[0] == 0
+    first, second = map(load_votes, [*project.glob("changed/smoke/replaced/*/*"), project / "changed/smoke/heads.npz"])
+    assert (first.settings["seed"], second.settings["seed"]) == (0, 1)
     assert not np.array_equal(first.counts, second.counts)
+
+
+def test_only_the_papers_experiments_on_the_papers_data_have_a_known_seed(cli, digits):
+    Path("settings.ini").write_text("[smoke.mine]\nextends = smoke.mnist-dpsgd")
+    x, y = digits
+    np.savez("other.npz", x_train=x[1:1500], y_train=y[1:1500], x_test=x[1500:], y_test=y[1500:])
+
+    def seed(name, out, *more):
+        quick = "--scale smoke --set models=16 --set epochs=1".split()
+        assert cli("run", name, *quick, "--out", out, *more)[0] == 0
+        return [load_votes(path).settings["seed"] for path in Path(out).glob("smoke/*.npz")]
+
+    assert seed("mnist-dpsgd", "a") == [0] != seed("mnist-dpsgd", "b", "--data", "digits=other.npz")
+    assert seed("mine", "c", "--shard", "0/2") == []
+    (mine,) = seed("mine", "c", "--shard", "1/2")
+    assert mine > 2**64 and seed("mine", "c") == [mine] != seed("mine", "d")
+
+    seed("mine", "e", "--shard", "0/2"), seed("mine", "f", "--shard", "1/2")  # shards that share no disk
+    shutil.copytree("f", "e", dirs_exist_ok=True)
+    assert len(seed("mine", "e")[0]) == 2
+
+
+def test_validation_votes_are_kept_apart(cli):
+    for more in ([], ["--set", "validation=300"]):
+        assert cli("run", "mnist-dpa-10", "--scale", "smoke", *more)[0] == 0
+    sizes = [len(load_votes(f"runs/smoke/{name}mnist-dpa-10.npz").counts) for name in ("", "validation-300/")]
+    assert sizes == [297, 300]
+
+
+def test_one_size_of_a_sweep_leaves_the_others_and_can_keep_its_weights(cli):
+    for name in ("mnist-dpa-10", "mnist-dpa-20"):
+        assert cli("run", name, "--scale", "smoke", "--keep-weights")[0] == 0
+    votes, model = load_votes("runs/smoke/mnist-dpa-10.npz"), CertifiedClassifier.load("runs/smoke/mnist-dpa-10.model")
+    assert np.array_equal(model.vote(load_source("digits")[1]).counts, votes.counts)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--set noise_multiplier=3", "has no effect"),
+        ("--set models=3", "has no effect"),
+        ("--set extends=dpsgd", "cannot change extends"),
+        ("--data mnist=mnist.npz", "experiments use digits"),
+        ("--set features=cosines --set grid=0", "grid must be"),
+        ("--out file/below", "cannot write"),
+        ("--settings idle.ini", "noise_multiplier has no effect"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_training(refused, flags, cause):
+    Path("file").touch()
+    Path("idle.ini").write_text("[smoke.mnist-dpa]\nnoise_multiplier = 3")
+    refused(cause, "run", "mnist-dpa", "--scale", "smoke", *flags.split())
+    assert not Path("runs").exists()
+
+
+def test_votes_record_only_the_settings_that_were_used(cli):
+    assert cli(*"run mnist-dpa-10 mnist-dpsgd --scale smoke --set noise_multiplier=2 --set epochs=1".split())[0] == 0
+    assert "noise_multiplier" not in load_votes("runs/smoke/mnist-dpa-10.npz").settings
+    assert load_votes("runs/smoke/mnist-dpsgd.npz").mechanism.noise_multiplier == 2
+
+
+def test_a_name_that_the_locale_cannot_spell(tmp_path):
+    (tmp_path / "settings.ini").write_text("[smoke.größe]\nextends = smoke.mnist-dpa", "utf-8")
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = subprocess.run(
+        [*COMMAND, "run", "größe", "--scale", "smoke"], cwd=tmp_path, env=plain, capture_output=True
+    )
+    assert result.returncode == 1 and b"PYTHONUTF8" in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_do_not_outlive_their_driver(project, how):
+    command = arguments(project, how.name, "--workers", "2", "--set", "models=5000", names=["private"])
+    driver = subprocess.Popen(COMMAND + command, stderr=subprocess.DEVNULL)
+    while not parts(project, how.name) and driver.poll() is None:
+        time.sleep(0.05)
+    workers = psutil.Process(driver.pid).children(recursive=True)
+    driver.send_signal(how)
+    driver.wait()
+
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 60
+    while (left := list(filter(alive, workers))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in left:
+        process.kill()
+    assert len(workers) >= 2 and not left
+
+
+@pytest.mark.parametrize(("address", "variable"), [("local", None), ("auto", "local"), (" local", None), ("", None)])
+def test_ray_is_never_asked_to_start_a_cluster(refused, monkeypatch, address, variable):
+    monkeypatch.setitem(sys.modules, "ray", None)  # so that nothing can start, whatever happens
+    monkeypatch.setenv("RAY_ADDRESS", variable or "")
+    refused("not a running Ray cluster", "run", "mnist-dpa", "--scale", "smoke", "--ray", address)
 
 
 def test_two_ray_nodes_on_loopback_with_a_worker_killed(project, monkeypatch):

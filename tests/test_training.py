@@ -1,28 +1,37 @@
 """What the accountant assumes of the trainers."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
+from scipy.stats import binom
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from paper_repro import DPA, DPSGD, GaussianSmoothing, compose
+from paper_repro import DPA, DPSGD, CertifiedClassifier, GaussianSmoothing, compose, train_and_vote
+from paper_repro.experiments.datasets import load_source
 from paper_repro.training import heads, networks
 from paper_repro.training.backbones import resnet18
+from paper_repro.training.batches import BLOCK
 from paper_repro.training.clipping import Clipper, add_by_layer, trainable
-from paper_repro.training.data import make_data
-from paper_repro.training.ensembles import Ensemble
+from paper_repro.training.data import as_records
+from paper_repro.training.fitting import prepare
 from paper_repro.training.heads import LinearHead
 from paper_repro.training.independence import freeze
-from paper_repro.training.networks import PartitionNetwork, PrivateNetwork, augment
-from paper_repro.training.partitions import RidgeHead
-from paper_repro.training.tasks import BLOCK, Purpose, Task, stream
+from paper_repro.training.inputs import Arrays
+from paper_repro.training.learners import Task
+from paper_repro.training.networks import PrivateNetwork, augment
+from paper_repro.training.randomness import one_thread
+from paper_repro.training.recipes import make_recipe
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+CUDA = pytest.param(
+    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+)
+DEVICES, CLASSES, CPU = ["cpu", CUDA], tuple(range(10)), torch.device("cpu")
 
 
 def linear():
@@ -31,20 +40,20 @@ def linear():
     return nn.Sequential(nn.Flatten(), layer)
 
 
-def weights(learner, x, y, mechanism, device="cpu", models=(0,)):
+def weights(learner, x, y, mechanism, device="cpu", models=(0,), **task):
     """Each model's parameters after training, as one row."""
-    x = x.reshape(len(x), -1)
-    tasks = [Task(x, y, 10, stream(0, Purpose.MODEL, model), torch.device(device)) for model in models]
-    predictors = next(learner.train(tasks, mechanism, [mechanism.steps]))
+    x = Arrays(x.reshape(len(x), -1))
+    with one_thread():
+        (voters,) = learner.train([Task(x, y, CLASSES, 0, model, device, **task) for model in models], [mechanism])
     if isinstance(learner, LinearHead):
-        trained = predictors[0].func.__self__
-        return torch.cat([trained.weight.flatten(1), trained.bias.flatten(1)], 1).cpu()
-    return torch.cat([p.detach().flatten() for p in predictors[0].args[0].parameters()])[None].cpu()
+        rows = voters.weight.reshape(len(models), -1) / learner.feature_scale
+        return torch.tensor(np.hstack([rows, voters.bias])).float()
+    return torch.cat([p.detach().flatten() for p in voters.models[0].module.parameters()])[None]
 
 
 LEARNERS = [
-    LinearHead(learning_rate=1, batch_size=10, clip_norm=0.5, centring_steps=0),
-    PrivateNetwork(linear, learning_rate=1, batch_size=10, clip_norm=0.5, views=3),
+    LinearHead(learning_rate=1, clip_norm=0.5, centring_steps=0),
+    PrivateNetwork(linear, learning_rate=1, clip_norm=0.5, views=3),
 ]
 
 
@@ -52,32 +61,45 @@ LEARNERS = [
 @pytest.mark.parametrize("learner", LEARNERS, ids=["head", "network"])
 class TestDPSGD:
     def test_one_record_moves_a_step_by_the_clip_norm_over_a_fixed_divisor(self, learner, device, digits):
-        mechanism = DPSGD(sampling_rate=1, noise_multiplier=1, steps=1)
-        x, y = digits.x_train[:31].copy(), digits.y_train[:31]
+        mechanism = DPSGD(sampling_rate=1, noise_multiplier=1, steps=1, batch_size=10)
+        x, y = digits[0][:31].copy(), digits[1][:31]
         x[30] *= 1000
         before, after = (weights(learner, x[:n], y[:n], mechanism, device) for n in (30, 31))
         assert (after - before).norm() == pytest.approx(0.5 / 10, rel=1e-4)
 
+    @pytest.mark.parametrize("value", [1e-300, 1e30, 1e300])
+    def test_an_extreme_record_moves_it_no_further(self, learner, device, digits, value):
+        mechanism = DPSGD(sampling_rate=1, noise_multiplier=1, steps=1, batch_size=10)
+        x, y = digits[0][:31].astype(float), digits[1][:31]
+        x[30] = value
+        before, after = (weights(learner, x[:n], y[:n], mechanism, device) for n in (30, 31))
+        assert (after - before).norm() <= 0.5 / 10 * (1 + 1e-4)
+
     def test_empty_batches_still_get_all_their_noise(self, learner, device, digits):
-        mechanism = DPSGD(sampling_rate=1e-12, noise_multiplier=3, steps=100)
-        trained = weights(learner, digits.x_train[:5], digits.y_train[:5], mechanism, device)
+        mechanism = DPSGD(sampling_rate=1e-12, noise_multiplier=3, steps=100, batch_size=10)
+        trained = weights(learner, digits[0][:5], digits[1][:5], mechanism, device)
         assert trained.std() == pytest.approx(3 * 0.5 * 100**0.5 / 10, rel=0.08)
+
+    def test_the_default_rate_falls_as_the_noise_grows(self, learner, device, digits):
+        loud = (DPSGD(sampling_rate=1e-12, noise_multiplier=sigma, steps=40) for sigma in (30, 300))
+        drifts = [weights(replace(learner, learning_rate=None), *digits, mechanism, device).std() for mechanism in loud]
+        assert drifts[0] == pytest.approx(drifts[1], rel=0.25)
 
 
 def test_a_network_with_noise_and_views_keeps_the_same_bound(digits):
-    learner = PrivateNetwork(linear, learning_rate=1, batch_size=1, clip_norm=0.01, views=50, shift=2, flip=True)
+    learner = PrivateNetwork(linear, clip_norm=0.01, views=50, shift=2, flip=True)
     clipper = Clipper(linear(), (1, 8, 8), 0.01)
-    task = Task(digits.x_train, digits.y_train, 10, stream(0, Purpose.MODEL, 0), noise=GaussianSmoothing(sigma=0.5))
-    learner.step(clipper, task, np.array([3]), clipper.zeros())
-    assert torch.cat([p.flatten() for p in clipper.model.parameters()]).norm().item() == pytest.approx(0.01, rel=1e-4)
+    task, sums = Task(Arrays(digits[0]), digits[1], CLASSES, noise=GaussianSmoothing(sigma=0.5)), clipper.zeros()
+    learner.add_gradients(clipper, task, np.array([3]), task.rng, sums)
+    assert torch.cat([total.flatten() for total in sums]).norm().item() == pytest.approx(0.01, rel=1e-4)
 
 
-def test_the_centring_steps_are_clipped_noisy_and_counted(digits, monkeypatch):
-    x, y = 1000 * digits.x_train[:1].reshape(1, -1), digits.y_train[:1]
-    task = Task(x, y, 10, stream(0, Purpose.MODEL, 0))
+def test_the_centring_steps_are_clipped_and_counted(digits, monkeypatch):
+    x, y = 1000 * digits[0][:1].reshape(1, -1), digits[1][:1]
     noise = torch.zeros(1, 10, 65)
     noise[0, 0, -1] = 100  # a known count, so that the released sum can be read back
-    centre = LinearHead(clip_norm=0.5)._centre(heads._Table([task]), iter([(torch.tensor([[0, -1]]), noise)]))
+    table = heads._Table([Task(Arrays(x), y, CLASSES)], CPU)
+    centre = LinearHead(clip_norm=0.5)._centre(table, iter([(torch.tensor([[0, -1]]), noise)]))
     assert 0.49 < (centre.norm() * (100 + 0.5 / 2**0.5)) * 2**0.5 <= 0.5
 
     drawn, real = [], heads._batches
@@ -86,47 +108,82 @@ def test_the_centring_steps_are_clipped_noisy_and_counted(digits, monkeypatch):
     assert len(drawn) == 50
 
 
+def test_the_centre_has_all_its_noise(digits, monkeypatch):
+    """400 equal records in 4 full batches: both the sum and the count are known."""
+    centres, real = [], LinearHead._centre
+    monkeypatch.setattr(LinearHead, "_centre", lambda *args: centres.append(real(*args)) or centres[-1])
+    x, mechanism = np.tile(np.eye(1, 64), (400, 1)), DPSGD(sampling_rate=1, noise_multiplier=3, steps=20)
+    weights(LinearHead(clip_norm=0.5), x, np.zeros(400, int), mechanism, models=range(8))
+    assert centres[0][..., 1:].std() == pytest.approx(3 * 4**0.5 / (4 * 400 / 2**0.5), rel=0.1)
+
+
 def test_models_share_neither_batches_nor_noise_and_no_batch_is_cut(digits):
-    tasks = [Task(digits.x_train, digits.y_train, 10, stream(0, Purpose.MODEL, model)) for model in range(4)]
-    batches = heads._batches(tasks, 0.1, (10, 65), 1.0)
+    tasks = [Task(Arrays(digits[0][:1500]), digits[1][:1500], CLASSES, index=model) for model in range(4)]
+    batches = heads._batches(tasks, 0.1, (10, 65), 1.0, CPU)
     drawn = [(chosen.clone(), noise.clone()) for _, (chosen, noise) in zip(range(10 * BLOCK), batches)]
     sizes = torch.stack([(chosen >= 0).sum(1) for chosen, _ in drawn]).float()
     assert sizes.mean() == pytest.approx(150, rel=0.01) and sizes.var() == pytest.approx(135, rel=0.15)
     assert (sizes.T.corrcoef() - torch.eye(4)).abs().max() < 0.2
+    assert len({tuple(chosen[0][:5].tolist()) for chosen, _ in drawn}) == len(drawn)
     noise = torch.cat([noise.flatten(1) for _, noise in drawn], 1)
     assert (noise.cov() - torch.eye(4)).abs().max() < 0.02
 
 
+def test_a_network_gets_one_fresh_poisson_batch_for_each_step(digits, monkeypatch):
+    batches = []
+    monkeypatch.setattr(PrivateNetwork, "add_gradients", lambda self, clipper, task, batch, *_: batches.append(batch))
+    for model in (0, 1):
+        mechanism = DPSGD(sampling_rate=0.1, noise_multiplier=1, steps=200)
+        weights(PrivateNetwork(linear), digits[0][:500], digits[1][:500], mechanism, models=[model])
+    assert len({batch.tobytes() for batch in batches}) == len(batches) == 400
+    assert np.var([len(batch) for batch in batches]) == pytest.approx(binom.var(500, 0.1), rel=0.2)
+    assert np.bincount(np.concatenate(batches)).var() == pytest.approx(binom.var(400, 0.1), rel=0.2)
+
+
 def test_a_model_does_not_depend_on_its_group(digits):
-    mechanism, x, y = DPSGD(sampling_rate=0.05, noise_multiplier=2, steps=50), digits.x_train, digits.y_train
-    together, alone = (
-        weights(LinearHead(), x, y, mechanism, models=(0, 1, 2)),
-        weights(LinearHead(), x, y, mechanism, models=(2,)),
-    )
+    mechanism = DPSGD(sampling_rate=0.05, noise_multiplier=2, steps=50)
+    together, alone = (weights(LinearHead(), *digits, mechanism, models=models) for models in ((0, 1, 2), (2,)))
     torch.testing.assert_close(together[2:], alone)
 
 
-def test_the_mechanism_does_not_follow_the_data(tmp_path, digits):
-    from paper_repro.settings import experiments, read_settings
-    from paper_repro.training.experiments import build_run
+def test_a_private_network_resumes_from_its_last_checkpoint(digits, tmp_path, monkeypatch):
+    mechanism, learner = DPSGD(sampling_rate=0.02, noise_multiplier=1, steps=50), PrivateNetwork(batch_norm_network)
+    steps, real = [], PrivateNetwork.step
 
-    sections, kept = read_settings(), digits.y_train < 9
-    np.savez(
-        tmp_path / "few.npz",
-        x_train=digits.x_train[kept],
-        y_train=digits.y_train[kept],
-        x_test=digits.x_test,
-        y_test=digits.y_test,
-    )
-    (settings,) = experiments(sections, "smoke", ["mnist-dpsgd"])
+    def counted(*args):
+        steps.append(1)
+        if len(steps) == 40:
+            raise KeyboardInterrupt
+        real(*args)
+
+    def run(**folder):
+        options = {"mechanism": mechanism, "classes": 10, "model": learner, "models": 1, "checkpoints": [20], "seed": 0}
+        return train_and_vote(digits, digits[0], **options, **folder).counts
+
+    undisturbed = run()
+    monkeypatch.setattr(networks, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(PrivateNetwork, "step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        run(folder=tmp_path)
+    assert np.array_equal(run(folder=tmp_path), undisturbed) and len(steps) == 51
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_mechanism_does_not_follow_the_data(tmp_path, digits):
+    from paper_repro.experiments.definitions import choose
+    from paper_repro.experiments.settings import read_settings
+
+    settings, (x, y) = read_settings(), digits
+    np.savez(tmp_path / "few.npz", x_train=x[y < 9], y_train=y[y < 9], x_test=x, y_test=y)
     full, few = (
-        build_run({**settings, "source": source}, {**sections["run"], "out": tmp_path}).ensemble
+        choose(settings, "smoke", ["mnist-dpsgd"], sources={"digits": source})[0].run(settings.sections["run"]).recipe
         for source in ("digits", str(tmp_path / "few.npz"))
     )
-    assert (full.mechanism, full.learner, full.data.classes) == (few.mechanism, few.learner, few.data.classes)
+    assert repr((full.mechanism, full.learner, full.classes)) == repr((few.mechanism, few.learner, few.classes))
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@one_thread()
 def test_a_resnet_step_with_views_equals_opacus_and_a_plain_loop(device, monkeypatch):
     torch.manual_seed(0)
     model = resnet18(10, pretrained=False).to(device)
@@ -134,16 +191,17 @@ def test_a_resnet_step_with_views_equals_opacus_and_a_plain_loop(device, monkeyp
     x, y, views, rate = torch.rand(3, 3, 32, 32).numpy(), np.array([1, 7, 3]), 2, 0.5
     shown = []
     monkeypatch.setattr(networks, "augment", lambda *args: shown.append(augment(*args)) or shown[-1])
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     ours, plain, reference = (freeze(deepcopy(model)) for _ in range(3))
     clipper = Clipper(ours, x.shape[1:], clip_norm=0.7, micro_batch=4)
     assert clipper.add is add_by_layer
     noise = [1e-4 * torch.randn_like(total) for total in clipper.zeros()]
-    task = Task(x, y, 10, stream(0, Purpose.MODEL, 0), torch.device(device))
-    learner = PrivateNetwork(None, learning_rate=rate, batch_size=4, views=views, shift=3, flip=True)
-    learner.step(clipper, task, np.arange(3), [n.clone() for n in noise])
-    batch, labels = torch.cat(shown), task.tensor(y)
+    flat = (n.as_strided((n.numel(),), (1,)) for n in noise)
+    monkeypatch.setattr(networks, "noise_source", lambda *_: lambda out, deviation: out.copy_(next(flat)))
+    task, mechanism = Task(Arrays(x), y, CLASSES), DPSGD(sampling_rate=1, noise_multiplier=1, steps=1, batch_size=4)
+    learner = PrivateNetwork(None, learning_rate=rate, views=views, shift=3, flip=True)
+    learner.step(clipper, task, mechanism, np.arange(3), task.rng, clipper.zeros())
+    batch, labels = torch.cat(shown), torch.tensor(y, device=device)
 
     totals = [n.clone() for n in noise]
     for record, label in zip(batch, labels):
@@ -202,70 +260,62 @@ def batch_norm_network():
     )
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "learner", [RidgeHead(), PartitionNetwork(batch_norm_network, max_epochs=3)], ids=["ridge", "network"]
-)
-def test_dpa_ignores_order_and_one_record_changes_one_model(learner, device, digits):
-    def votes(x, y):
-        mechanism = compose(DPA(partitions=4), GaussianSmoothing(sigma=0.3))
-        ensemble = Ensemble(make_data((x, y), digits.x_test, 10), mechanism, learner, device=device)
-        return np.array([ensemble.vote(range(model, model + 1)) for model in range(4)])
-
-    x, y = digits.x_train[:120], digits.y_train[:120]
-    before = votes(x, y)
-    assert np.array_equal(votes(x[::-1], y[::-1]), before)
-    assert (votes(x[1:], y[1:]) != before).any((1, 2, 3)).sum() == 1
+def test_batch_norm_statistics_stay_frozen_under_dpsgd(digits):
+    task = Task(Arrays(digits[0]), digits[1], CLASSES)
+    (voters,) = PrivateNetwork(batch_norm_network).train(
+        [task], [DPSGD(sampling_rate=0.1, noise_multiplier=1, steps=3)]
+    )
+    torch.testing.assert_close(voters.models[0].module[1].state_dict(), nn.BatchNorm2d(4).state_dict())
 
 
 def test_partitions_are_the_same_in_every_release():
-    from paper_repro.training.partitions import assign
+    records = as_records(np.arange(6.0)[:, None], np.arange(6) % 2, 2)
+    tasks = prepare(make_recipe(DPA(partitions=3), records), records).tasks(range(3))
+    assert [task.x.data.ravel().tolist() for task in tasks] == [[1, 0, 3], [5, 2], [4]]
 
-    data = make_data((np.arange(6.0)[:, None], np.arange(6) % 2), [[0.0]], 2)
-    assert [members.tolist() for members in assign(data, 3)] == [[1, 0, 3], [5, 2], [4]]
+
+def test_empty_partitions_spread_their_votes_and_a_lone_class_votes_for_itself(digits):
+    counts = train_and_vote((digits[0][:1], [7]), digits[0][:1], classes=10, mechanism=DPA(partitions=100)).counts[0]
+    assert counts.sum() == 100 and counts.min() >= 9 and counts[7] >= 10
 
 
-def test_noise_is_added_in_pixel_space_before_the_features(digits):
-    seen = []
+@pytest.mark.parametrize("photos", [False, True])
+def test_noise_is_added_in_pixel_space_before_resizing_and_copying_channels(digits, photos):
+    from PIL import Image
 
-    def features(batch):
-        seen.append(batch)
-        return batch.repeat(1, 3, 1, 1)
+    seen, white = [], np.full((64, 16, 16), 255, np.uint8)
+    mechanism = compose(DPA(partitions=1), GaussianSmoothing(sigma=0.25))
+    inputs = list(map(Image.fromarray, white)) if photos else white
 
-    grey = make_data((digits.x_train[:64], digits.y_train[:64]), np.full((64, 8, 8), 255, np.uint8), 10)
-    Ensemble(grey, compose(DPA(partitions=1), GaussianSmoothing(sigma=0.25)), RidgeHead(), features, device="cpu").vote(
-        range(1)
-    )
-    assert seen[-1].shape == (64, 1, 8, 8)
-    assert seen[-1].mean() == pytest.approx(1, abs=0.02) and seen[-1].std() == pytest.approx(0.25, abs=0.01)
+    def shown(size):
+        options = {"features": lambda batch: seen.append(batch) or batch, "image_size": size, "draws": 1}
+        classifier = CertifiedClassifier(mechanism, 2, **options, seed=0).fit(inputs, np.arange(64) % 2)
+        seen.clear()
+        classifier.vote(inputs)
+        return torch.cat(seen)
+
+    same, smaller = shown(16), shown(4)
+    assert same.shape[1:] == (3, 16, 16) and same[:, 0].equal(same[:, 1]) and smaller.std() < 0.1
+    assert same.mean() == pytest.approx(1, abs=0.02) and same.std() == pytest.approx(0.25, abs=0.01)
 
 
 @pytest.mark.parametrize("learner", [LinearHead(), PrivateNetwork(linear, views=5)], ids=["head", "network"])
 def test_input_noise_is_drawn_once_per_record_and_afresh_per_model(learner, digits):
-    training = DPSGD(sampling_rate=0.1, noise_multiplier=1, steps=5, input_sigma=0.2)
-    ensemble = Ensemble(digits, compose(training, GaussianSmoothing(sigma=0.2)), learner)
-    tasks = [ensemble.task(model) for model in (0, 1)]
-    noise = np.array([task.x.ravel() - digits.x_train.ravel() for task in tasks])
+    training, records = DPSGD(sampling_rate=0.1, noise_multiplier=1, steps=5, input_sigma=0.2), as_records(*digits, 10)
+    recipe = make_recipe(compose(training, GaussianSmoothing(sigma=0.2)), records, model=learner, seed=0)
+    tasks = prepare(recipe, records).tasks(range(2))
+    noise = np.array([task.x.data.ravel() - digits[0][records.order].ravel() for task in tasks])
     np.testing.assert_allclose(np.cov(noise), 0.04 * np.eye(2), atol=1e-3)
-    assert tasks[0].noise is None and np.array_equal(tasks[0].y, digits.y_train)
-
-
-def test_cuda_is_chosen_when_present(monkeypatch):
-    from paper_repro.training.independence import choose_device
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert choose_device().type == "cuda" and choose_device("cpu").type == "cpu"
+    assert tasks[0].noise is None and np.array_equal(tasks[0].y, digits[1][records.order])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_heads_learn_on_built_in_features_and_repeat_exactly(device, digits):
     from paper_repro.training.features import Strokes
 
-    mechanism = DPSGD(sampling_rate=0.08, noise_multiplier=1, steps=200)
-    first, second = (
-        Ensemble(digits, mechanism, LinearHead(), Strokes(), models=4, device=device).vote(range(4)) for _ in range(2)
-    )
-    assert np.array_equal(first, second) and (first[0].argmax(1) == digits.y_test).mean() > 0.7
+    options = {"mechanism": DPSGD(sampling_rate=0.08, noise_multiplier=1, steps=200), "models": 4, "device": device}
+    first, second = (train_and_vote("digits", classes=10, features=Strokes(), seed=0, **options) for _ in range(2))
+    assert np.array_equal(first.counts, second.counts) and first.accuracy() > 0.7
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10"])
@@ -274,12 +324,10 @@ def test_torchvision_datasets_are_read(name, monkeypatch):
 
     import torchvision
 
-    from paper_repro.training.data import load_data
-
     images = torch.zeros(4, 28, 28, dtype=torch.uint8) if name == "mnist" else np.zeros((4, 32, 32, 3), np.uint8)
     monkeypatch.setattr(
         torchvision.datasets,
         name.upper(),
         lambda root, train, download: SimpleNamespace(data=images, targets=[0, 1, 2, 9]),
     )
-    assert load_data(name).x_train.shape == {"mnist": (4, 1, 28, 28), "cifar10": (4, 3, 32, 32)}[name]
+    assert load_source(name)[0].x.data.shape == {"mnist": (4, 1, 28, 28), "cifar10": (4, 3, 32, 32)}[name]

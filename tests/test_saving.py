@@ -1,0 +1,152 @@
+"""Saved models: the same result in another process, nothing run on loading, and nothing lost."""
+
+import errno
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from saved_cases import CASES, FEW, IMAGES, LABELS, NAMES, extractor, network, powered
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import FunctionTransformer
+from torch import nn
+
+from paper_repro import CertifiedClassifier, load_votes
+from paper_repro.training.features import Strokes
+from paper_repro.training.weights import write_state
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.filterwarnings("ignore:.*too few")
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, votes = tmp_path_factory.mktemp("models"), {}
+    for name, (mechanism, x, stored, own) in CASES.items():
+        classifier = CertifiedClassifier(mechanism, ["zero", "one", "two"], **stored, **own, workers=1)
+        classifier.fit(x[:120], NAMES[:120]).save(folder / name)
+        votes[name] = classifier.vote(x[120:], NAMES[120:], seed=7)
+    return folder, votes
+
+
+def test_another_process_gives_the_same_certificates(saved):
+    folder, expected = saved
+    script = f"""
+from saved_cases import *
+from paper_repro import CertifiedClassifier
+for name, (_, x, _, own) in CASES.items():
+    loaded = CertifiedClassifier.load({str(folder)!r} + "/" + name, **own)
+    loaded.vote(x[120:], NAMES[120:], seed=7).save({str(folder)!r} + f"/{{name}}.npz")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=HERE, check=True)
+    for name, votes in expected.items():
+        found = load_votes(folder / f"{name}.npz")
+        assert np.array_equal(found.counts, votes.counts) and found.identity() == votes.identity(), name
+        pd.testing.assert_frame_equal(found.certify(), votes.certify())
+        assert len(set(votes.counts.argmax(1))) > 1 or "network" in name, name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_loaded_classifier_can_be_saved_and_refitted(saved, name, tmp_path):
+    _, x, _, own = CASES[name]
+    CertifiedClassifier.load(saved[0] / name, **own).save(tmp_path)
+    again = CertifiedClassifier.load(tmp_path, **own)
+    assert np.array_equal(again.vote(x[120:], seed=7).counts, saved[1][name].counts)
+    refitted = again.set_params(seed=again.seed_, workers=1).fit(x[:120], NAMES[:120])
+    assert np.array_equal(refitted.vote(x[120:], seed=7).counts, saved[1][name].counts)
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "cause"),
+    [
+        ("torch extractor", {}, "pass it again as features="),
+        ("torch extractor", {"features": extractor(seed=1)}, "outputs differ"),
+        ("torch extractor", {"features": Strokes()}, "not what this classifier was fitted with"),
+        ("text extractor", {"features": lambda texts: [[text.count(c) for c in "zens"] for text in texts]}, "differ"),
+        ("ridge", {"features": extractor()}, "not what"),
+        ("ridge", {"model": LogisticRegression()}, "not what"),
+        ("heads", {"features": Strokes(3)}, "not what"),
+        ("private network", {}, "pass it again as model="),
+        ("private network", {"model": lambda: network(nn.ReLU)}, "outputs differ"),
+        ("private network", {"model": lambda: nn.Linear(64, 3)}, "not the one that was saved"),
+        ("own function", {}, "pass it again as model="),
+        ("own function", {"model": powered(exponent=3)}, "outputs differ"),
+        ("own function", {"model": powered(C=2.0)}, "not what"),
+    ],
+)
+def test_other_code_is_refused(saved, name, own, cause):
+    with pytest.raises(ValueError, match=cause):
+        CertifiedClassifier.load(saved[0] / name, **own)
+
+
+def test_loading_runs_nothing_from_the_files(saved, tmp_path):
+    import skops.io
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    shutil.copytree(saved[0] / "forest", folder := tmp_path / "model")
+    for file in folder.glob("*/[0e]*"):
+        kept = file.read_bytes()
+        for content in (skops.io.dumps(FunctionTransformer(os.mkdir)), pickle.dumps(Trap())):
+            write_state(
+                file, {key: np.frombuffer(content, np.uint8) for key in ("skops", "0/skops")[file.stem.isdigit() :]}
+            )
+            with pytest.raises(ValueError, match="not safe|damaged"):
+                CertifiedClassifier.load(folder)
+        file.write_bytes(kept)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_damage_and_newer_formats_are_named(saved, tmp_path):
+    shutil.copytree(saved[0] / "ridge", folder := tmp_path / "model")
+    index, (weights,) = folder / "model.json", folder.glob("*/000000.*")
+    about, content = json.loads(index.read_text()), weights.read_bytes()
+    for file, changed, cause in [
+        (weights, content[:-9], "000000.safetensors is damaged"),
+        (weights, content[:999] + b"\x7f" + content[1000:], "checksum"),
+        (index, b"{", "model.json is damaged"),
+        (index, json.dumps({**about, "format": 2}).encode(), "newer model format"),
+        (index, json.dumps({**about, "weights": "../elsewhere"}).encode(), "not inside the folder"),
+        (index, json.dumps({**about, "models": 4}).encode(), "do not match"),
+    ]:
+        kept = file.read_bytes()
+        file.write_bytes(changed)
+        with pytest.raises(ValueError, match=cause):
+            CertifiedClassifier.load(folder)
+        file.write_bytes(kept)
+
+
+def test_a_failed_save_leaves_the_earlier_model(tmp_path, monkeypatch):
+    first, second = (CertifiedClassifier(FEW, 3).fit(IMAGES, labels) for labels in (LABELS, 2 - LABELS))
+    first.save(tmp_path)
+    files, writes = sorted(tmp_path.rglob("*")), []
+
+    def fills_up(descriptor):
+        if writes.append(1) or len(writes) == 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fills_up)
+    with pytest.raises(OSError, match="No space"):
+        second.save(tmp_path)
+    assert sorted(tmp_path.rglob("*")) == files and CertifiedClassifier.load(tmp_path).score(IMAGES, LABELS) > 0.9
+    second.save(tmp_path)
+    assert (
+        len(list(tmp_path.rglob("*"))) == len(files)
+        and CertifiedClassifier.load(tmp_path).score(IMAGES, 2 - LABELS) > 0.9
+    )
+
+
+@pytest.mark.parametrize("name", ["ridge", "heads", "table", "neighbours", "private network"])
+def test_format_1_still_opens(name):
+    _, x, _, own = CASES[name]
+    folder = HERE / "data" / "models1" / name.replace(" ", "-")
+    counts = CertifiedClassifier.load(folder, **own).vote(x[120:], seed=7).counts
+    assert counts.tolist() == json.loads((folder.parent / "counts.json").read_text())[name]
