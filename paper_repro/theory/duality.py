@@ -111,7 +111,7 @@ def biconjugate(curves: Sequence[Tradeoff]) -> Tradeoff:
     falls = _hull_slopes(alpha, lowest, convex=True) * np.diff(alpha)
     return Tradeoff(alpha, lowest[0] + np.concatenate([[0.0], np.cumsum(falls)]))
 
-# %% ../../nbs/theory/21_borrowing.ipynb #8b53776f
+# %% ../../nbs/theory/24_borrowing.ipynb #8b53776f
 def _from_heights(eps: Floats, height: Floats) -> Tradeoff:
     order = np.append(0.0, np.exp(eps))
     if not np.all(np.diff(order) > 0):
@@ -127,7 +127,7 @@ def tradeoff_from_profile(eps: ArrayLike, delta: ArrayLike) -> Tradeoff:
     """
     return _from_heights(np.asarray(eps, dtype=float), 1 - probabilities(delta, "delta"))
 
-# %% ../../nbs/theory/21_borrowing.ipynb #171b7931
+# %% ../../nbs/theory/24_borrowing.ipynb #171b7931
 def symmetric_tradeoff(eps: Floats, delta: Floats) -> Tradeoff:
     """Corollary C.12: the trade-off of a symmetric relation from its profile at rising `eps`, starting at 0.
 

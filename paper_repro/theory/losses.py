@@ -241,12 +241,12 @@ def power(losses: LossDistribution, times: int) -> LossDistribution:
     rows = fft.irfft(powered, length // stride) / stride
     return _from_rows(rows, losses.spacing * stride, start // stride, _power_slack(losses, times))
 
-# %% ../../nbs/theory/21_borrowing.ipynb #2eed18bb
+# %% ../../nbs/theory/24_borrowing.ipynb #2eed18bb
 from typing import Any
 
 from .duality import symmetric_tradeoff, tradeoff_from_profile
 
-# %% ../../nbs/theory/21_borrowing.ipynb #0d21259d
+# %% ../../nbs/theory/24_borrowing.ipynb #0d21259d
 def _is_closed_form(distribution: Any) -> bool:
     "True for a symmetric formula, and false for a pessimistic grid. Anything else is refused."
     from dp_accounting.pld.privacy_loss_mechanism import AdditiveNoisePrivacyLoss  # slow to import
@@ -259,7 +259,7 @@ def _is_closed_form(distribution: Any) -> bool:
         raise ValueError("a subsampled PrivacyLoss covers one direction only; pass a PrivacyLossDistribution")
     return exact
 
-# %% ../../nbs/theory/21_borrowing.ipynb #ac997d59
+# %% ../../nbs/theory/24_borrowing.ipynb #ac997d59
 LEAST_REACH = 8  # an asymmetric profile may matter far below 0, however soon it flattens above
 LOWEST_EPS = -20  # further down, 1 - delta has too few digits left
 
