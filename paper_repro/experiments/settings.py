@@ -17,7 +17,7 @@ from typing import Any
 from ..common.checks import unknown
 from ..common.files import SHIPPED
 
-# %% ../../nbs/experiments/02_settings.ipynb #41546fd8
+# %% ../../nbs/experiments/02_settings.ipynb #fbf507c4
 def _whole(text: str) -> int:
     if float(text) % 1 or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # 1.000 may mean a thousand
         raise ValueError
@@ -54,7 +54,7 @@ TYPES: dict[str, Callable[[str], Any]] = {
     ),
     **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2"], float),
     **dict.fromkeys(["stages", "partitions", "poisoned"], _several(_whole)),
-    **dict.fromkeys(["flip", "pretrained", "noisy_training"], _yes_or_no),
+    **dict.fromkeys(["flip", "pretrained", "noisy_training", "straight", "aimed"], _yes_or_no),
     "epochs": _several(float),
     "sweep": _several(str),
     "extends": _several(str.lower),

@@ -71,13 +71,17 @@ def straighten(images: Tensor) -> Tensor:
     affine = torch.cat([width, slant * height, centre_u, 0 * width, height, centre_v], 1).view(-1, 2, 3)
     return grid_sample(images, affine_grid(affine, list(images.shape), align_corners=False), align_corners=False)
 
-# %% ../../nbs/training/08_features.ipynb #50a27b80
+# %% ../../nbs/training/08_features.ipynb #8fdf4762
 @dataclass(frozen=True)
 class Strokes:
-    "Histograms of edge direction on a `grid`, for light writing on a dark ground. Set `blur` for noisy inputs."
+    """Histograms of edge direction on a `grid`, for light writing on a dark ground.
+
+    Set `blur` for noisy inputs. Turn `straight` off for masked ones, since a mask shifts the moments of the ink.
+    """
 
     grid: int = 7
     blur: float = 0.0
+    straight: bool = True
     separate: ClassVar[bool] = True
     batch: ClassVar[int] = 32
 
@@ -87,7 +91,8 @@ class Strokes:
 
     def __call__(self, images: Tensor) -> Tensor:
         grey = blurred(images, self.blur).mean(1, keepdim=True)
-        smooth = pad(blurred(straighten((grey - self.blur / 4).clamp_min(0)), 0.6), (1, 1, 1, 1))
+        ink = (grey - self.blur / 4).clamp_min(0)
+        smooth = pad(blurred(straighten(ink) if self.straight else ink, 0.6), (1, 1, 1, 1))
         dx, dy = smooth[..., 1:-1, 2:] - smooth[..., 1:-1, :-2], smooth[..., 2:, 1:-1] - smooth[..., :-2, 1:-1]
         strength = (dx * dx + dy * dy + 1e-8).sqrt()
         angles = torch.arange(16, device=images.device)[:, None, None] * (torch.pi / 8)
