@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/interface/00_package.ipynb #05e86de5
+# %% ../nbs/interface/00_package.ipynb #9e3f9a83
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +14,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "theory.mechanisms": ["DPSGD", "DPA", "GaussianSmoothing", "compose"],
     "theory.laplace": ["LaplaceSmoothing"],
+    "theory.bagging": ["Bagging"],
     "theory.neighbours": ["Neighbours"],
     "theory.nesting": ["nest", "largest_trigger"],
     "theory.patches": ["PatchMasking"],
