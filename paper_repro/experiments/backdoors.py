@@ -33,7 +33,7 @@ def with_patch(images: np.ndarray, side: int) -> np.ndarray:
     marked[..., -side - 1 : -1, -side - 1 : -1] = 1 - np.indices((side, side)).sum(0) % 2
     return marked
 
-# %% ../../nbs/experiments/04_backdoors.ipynb #7b49c68a
+# %% ../../nbs/experiments/04_backdoors.ipynb #36354a3b
 @dataclass(frozen=True, kw_only=True)
 class Backdoor:
     "`poisoned` added records that teach a model to call a triggered `victim` a `target`."
@@ -66,14 +66,13 @@ class Backdoor:
         self, train: Records, test: Records, thinned: Callable[[Records], Records] = lambda test: test
     ) -> tuple[Records, Records]:
         "`train` with the poison added, and the `thinned` test victims followed by the same with the trigger."
-        x = train.x.numbers()
-        if x.ndim != 4 or train.y is None or test.y is None:
+        if len(train.x.layout().get("shape", ())) != 3 or train.y is None or test.y is None:
             raise ValueError("the backdoor needs images and labels")
         victim, target = (whole(name, getattr(self, name), 0, len(train.classes) - 1) for name in ("victim", "target"))
         sources = train.order[train.y[train.order] == victim]
-        copies = self.mark(x[sources[: whole("poisoned", self.poisoned, 0, len(sources))]])
+        copies = self.mark(train.x.rows(sources).numbers()[: whole("poisoned", self.poisoned, 0, len(sources))])
         clean = thinned(test.rows(np.flatnonzero(test.y == victim))).x.numbers()
         return (
-            replace(train, x=Arrays(np.concatenate([x, copies])), y=np.append(train.y, np.full(len(copies), target))),
+            train.plus(replace(train, x=Arrays(copies), y=np.full(len(copies), target))),
             replace(test, x=Arrays(np.concatenate([clean, self.mark(clean)])), y=np.full(2 * len(clean), victim)),
         )

@@ -106,7 +106,7 @@ def _factory(read: _Reader) -> Any:
 
     return partial(resnet18, read("classes"), **read.given("image_size", "pretrained"))
 
-# %% ../../nbs/experiments/03_experiments.ipynb #f5416674
+# %% ../../nbs/experiments/03_experiments.ipynb #eae64665
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
     "One ensemble to train. `settings` are those that it uses, and `options` go to `make_recipe`."
@@ -168,7 +168,7 @@ def define(values: Mapping[str, Any], device: str = "auto") -> Experiment:
     sampled = all(defence.census is None for defence in mechanism.defences)
     options = read.given("seed", *["models"] * sampled, *["draws", "noisy_training"] * bool(mechanism.noises))
     backdoor = read.fill(Backdoor) if "poisoned" in values else None
-    read.given("name", "family", "scale", "dataset", "sweeps", "stated_seed", "fingerprint")
+    read.given("name", "family", "scale", "dataset", "sweeps", "aimed", "stated_seed", "fingerprint")
     return Experiment(
         name=read("name"),
         dataset=read.fill(Dataset),

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['run_experiments']
 
-# %% ../../nbs/experiments/06_results.ipynb #96c89235
+# %% ../../nbs/experiments/06_results.ipynb #5deb3af5
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -15,6 +16,7 @@ from uuid import uuid4
 import numpy as np
 
 from ..common.files import check_writable
+from .aimed import smallest_attacks
 from .definitions import Experiment
 from .estimates import estimate
 from ..saving import choose_probes, save_ensemble
@@ -49,7 +51,7 @@ def _save(experiment: Experiment, totals: Sequence[Votes], folder: Path) -> Iter
         print(f"{path}: {len(votes.models)} models, majority vote {votes.accuracy():.2%}")
         yield path
 
-# %% ../../nbs/experiments/06_results.ipynb #7fbe80a3
+# %% ../../nbs/experiments/06_results.ipynb #25fa40b1
 def run_experiments(
     chosen: Sequence[Experiment],
     place: Mapping[str, Any],
@@ -76,7 +78,10 @@ def run_experiments(
         if not run.execute(shard, workers, executor):
             print(f"{run.name}: this shard is done, and {len(run.pending())} groups of other shards are not")
             continue
-        written += _save(experiment, run.votes(workers), folder)
+        *earlier, last = run.votes(workers)
+        if experiment.settings.get("aimed"):
+            last = replace(last, data={**last.data, "smallest_attacks": smallest_attacks(run, workers)})
+        written += _save(experiment, [*earlier, last], folder)
         if keep:
             _set_aside([path for path in [folder / f"{run.name}.model"] if path.exists()])
             save_ensemble(run.ensemble(), choose_probes(run.train), folder / f"{run.name}.model")

@@ -119,7 +119,7 @@ def class_indices(labels: Any, classes: Sequence[Any]) -> np.ndarray:
         raise ValueError(f"the label {unknown[0]!r} is not among the classes {list(classes[:12])}")
     return np.array([position[label] for label in distinct.tolist()], np.int64)[codes]
 
-# %% ../../nbs/training/05_data.ipynb #ed2e55b7
+# %% ../../nbs/training/05_data.ipynb #03afd5aa
 @dataclass(frozen=True, eq=False)
 class Records:
     "Inputs, and labels as indices into `classes` if they are known. Make it with `as_records`."
@@ -134,6 +134,16 @@ class Records:
 
     def rows(self, chosen: Rows) -> "Records":
         return replace(self, x=self.x.rows(chosen), y=None if self.y is None else self.y[chosen])
+
+    def plus(self, more: "Records") -> "Records":
+        "These numeric, labelled records and `more`, without hashing these again."
+        x, y = (
+            Arrays(np.concatenate([self.x.numbers(), more.x.numbers()])),
+            np.append(np.asarray(self.y), np.asarray(more.y)),
+        )
+        both = replace(self, x=x, y=y)
+        vars(both)["identity"] = np.concatenate([self.identity, more.identity])
+        return both
 
     @cached_property
     def identity(self) -> np.ndarray:

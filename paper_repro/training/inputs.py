@@ -188,13 +188,15 @@ class Texts(Inputs):
     def chunks(self, slow: bool = False) -> Iterator[slice]:
         return (slice(start, start + 256) for start in range(0, len(self), 256))
 
-# %% ../../nbs/training/02_inputs.ipynb #525d1848
+# %% ../../nbs/training/02_inputs.ipynb #64a8f9e3
 def digests(x: Inputs, y: np.ndarray | None = None) -> np.ndarray:
     "Four 64-bit words for each input, with its label if given. Bytes and their [0, 1] floats give the same."
-    hashes = [hashlib.sha256(content) for content in x.contents()]
-    for digest, label in zip(hashes, [] if y is None else y.tolist()):
-        digest.update(label.to_bytes(8, "little"))
-    return np.frombuffer(b"".join(digest.digest() for digest in hashes), "<u8").reshape(-1, 4)
+    labels = [b""] * len(x) if y is None else y.astype("<u8").view("V8").tolist()
+    words = bytearray()
+    for content, label in zip(x.contents(), labels):
+        (digest := hashlib.sha256(content)).update(label)
+        words += digest.digest()
+    return np.frombuffer(words, "<u8").reshape(-1, 4)
 
 
 def fingerprint(*arrays: np.ndarray) -> str:
