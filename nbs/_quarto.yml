@@ -21,24 +21,50 @@ website:
     style: docked
     collapse-level: 2
     contents:
-      - text: A ten-minute tour
+      - text: A five-minute tour
         href: index.ipynb
-      - section: Theory
-        contents: theory/*.ipynb
-      - section: Training
-        contents: training/*.ipynb
-      - section: Results
-        contents: figures/*.ipynb
-      - section: Files and commands
-        contents: interface/*.ipynb
-      - section: Reference
+      - section: Learn the theory
         contents:
-          - reference.ipynb
+          - section: The paper
+            contents:
+              - auto: "theory/0*.ipynb"
+              - auto: "theory/1[0-4]*.ipynb"
+          - section: Beyond the paper
+            contents: beyond/*.ipynb
+          - theory/99_notation.ipynb
+          - section: Results
+            contents:
+              - auto: "figures/0[2-7]*.ipynb"
+              - docs/claims.md
+              - docs/choices.md
           - docs/paper-map.md
-          - docs/claims.md
-          - docs/choices.md
-          - docs/running.md
-          - docs/settings.md
-          - docs/files.md
-          - docs/performance.md
+      - section: Certify your own model
+        contents:
+          - auto: "guide/*.ipynb"
+          - reference.ipynb
+          - section: Manual
+            contents:
+              - docs/classifier.md
+              - docs/files.md
+              - docs/running.md
+              - docs/settings.md
+              - docs/performance.md
+      - section: Change the package
+        contents:
           - docs/contributing.md
+          - section: The accountant
+            contents:
+              - auto: "theory/1[5-9]*.ipynb"
+              - auto: "theory/2*.ipynb"
+          - section: Training
+            contents: training/*.ipynb
+          - section: The classifier
+            contents: classifier/*.ipynb
+          - section: Experiments
+            contents: experiments/*.ipynb
+          - section: Files and commands
+            contents: interface/*.ipynb
+          - section: Shared helpers
+            contents: common/*.ipynb
+          - section: Drawing
+            contents: "figures/0[018]*.ipynb"
