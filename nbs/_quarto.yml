@@ -20,6 +20,7 @@ website:
   sidebar:
     style: docked
     collapse-level: 2
+    # A glob starts with "folder/*", or Quarto wraps its pages in one more section.
     contents:
       - text: A five-minute tour
         href: index.ipynb
@@ -27,14 +28,14 @@ website:
         contents:
           - section: The paper
             contents:
-              - auto: "theory/0*.ipynb"
-              - auto: "theory/1[0-4]*.ipynb"
+              - auto: "theory/*0[1-9]_*.ipynb"
+              - auto: "theory/*1[0-4]_*.ipynb"
           - section: Beyond the paper
             contents: beyond/*.ipynb
           - theory/99_notation.ipynb
           - section: Results
             contents:
-              - auto: "figures/0[2-7]*.ipynb"
+              - auto: "figures/*0[2-7]*.ipynb"
               - docs/claims.md
               - docs/choices.md
           - docs/paper-map.md
@@ -54,8 +55,8 @@ website:
           - docs/contributing.md
           - section: The accountant
             contents:
-              - auto: "theory/1[5-9]*.ipynb"
-              - auto: "theory/2*.ipynb"
+              - auto: "theory/*1[5-9]_*.ipynb"
+              - auto: "theory/*2[0-9]_*.ipynb"
           - section: Training
             contents: training/*.ipynb
           - section: The classifier
@@ -67,4 +68,4 @@ website:
           - section: Shared helpers
             contents: common/*.ipynb
           - section: Drawing
-            contents: "figures/0[018]*.ipynb"
+            contents: "figures/*0[018]*.ipynb"
