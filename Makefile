@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: figures test lint export docs
+.PHONY: figures test lint export docs gpu-check
 
 figures: .venv/.core
 	$(BIN)/paper-repro figures --out figures
@@ -10,6 +10,9 @@ figures: .venv/.core
 test: .venv/.dev
 	HF_HUB_OFFLINE=1 MPLBACKEND=Agg $(BIN)/nbdev-test --n-workers 2
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q -n 2
+
+gpu-check: .venv/.dev
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

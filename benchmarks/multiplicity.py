@@ -1,16 +1,17 @@
-"""Time clipped ResNet-18 gradients per record beside Opacus: with 50 views, and with one."""
+"""Time clipped ResNet-18 gradients per record beside Opacus and `torch.func.vmap`: with 50 views, and with one."""
 
 import argparse
 import time
 import warnings
 
 import torch
+import torchvision
 from opacus.grad_sample import GradSampleModule, GradSampleModuleExpandedWeights, GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
-from torchvision.models import resnet18
 
+from paper_repro.training.backbones import resnet18
 from paper_repro.training.clipping import Clipper, trainable
 from paper_repro.training.independence import choose_device, freeze
 
@@ -18,7 +19,12 @@ DEVICE = choose_device()
 
 
 def network():
-    return freeze(resnet18(num_classes=10)).to(DEVICE)
+    return freeze(resnet18(10, pretrained=False)).to(DEVICE)
+
+
+def peer_network():
+    """The same layers from torchvision, whose plain memory layout Opacus needs."""
+    return freeze(torchvision.models.resnet18(num_classes=10)).to(DEVICE)
 
 
 def per_record(action, records, repeats):
@@ -39,7 +45,7 @@ def ours(views, labels):
 
 
 def opacus(views, labels, mode):
-    model, (records, count) = network(), views.shape[:2]
+    model, (records, count) = peer_network(), views.shape[:2]
     for layer in model.modules():
         layer.inplace, layer.training = False, not isinstance(layer, nn.BatchNorm2d)
     options = {"noise_multiplier": 0, "max_grad_norm": 1.0, "expected_batch_size": records}
@@ -63,16 +69,39 @@ def opacus(views, labels, mode):
     return clipped_sum
 
 
-def compare(count, our_records, their_records, modes, repeats):
+def vmap(views, labels):
+    """One gradient of the mean loss for each record, so views cost it no extra gradients."""
+    model = peer_network()
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    def loss(weights, record, label):
+        return nn.functional.cross_entropy(
+            torch.func.functional_call(model, weights, record), label.expand(len(record))
+        )
+
+    def clipped_sum():
+        gradients = [
+            g.flatten(1) for g in torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights, views, labels).values()
+        ]
+        factors = torch.stack([g.norm(dim=1) for g in gradients]).norm(dim=0).clamp_min(1).reciprocal()
+        return [factors @ g for g in gradients]
+
+    return clipped_sum
+
+
+def compare(count, our_records, their_records, repeats):
+    """Seconds per record, for us and for each peer."""
+
     def batch(records):
         return torch.rand(records, count, 3, 32, 32, device=DEVICE), torch.randint(10, (records,), device=DEVICE)
 
-    seconds = per_record(ours(*batch(our_records)), our_records, repeats)
-    peers = {mode: per_record(opacus(*batch(their_records), mode), their_records, repeats) for mode in modes}
-    listed = ", ".join(f"Opacus {mode} {1000 * value:.1f} ms" for mode, value in peers.items())
-    ratio = min(peers.values()) / seconds
-    print(f"{count} views, per record: paper_repro {1000 * seconds:.1f} ms, {listed}; ratio {ratio:.1f}")
-    return ratio
+    # Ghost clipping cannot average over views. Hooks hold 45 MB for each view, which limits their batch.
+    modes = ("hooks", "ghost", "expanded weights") if count == 1 else ("hooks",)
+    peers = {
+        f"Opacus {mode}": per_record(opacus(*batch(their_records), mode), their_records, repeats) for mode in modes
+    }
+    peers["vmap"] = min(per_record(vmap(*batch(records)), records, repeats) for records in (4, min(our_records, 16)))
+    return per_record(ours(*batch(our_records)), our_records, repeats), peers
 
 
 def main():
@@ -82,10 +111,10 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
-    compare(1, 64, 64, ("hooks", "ghost", "expanded weights"), args.repeats)
-    # Ghost clipping cannot average over views. Hooks hold 45 MB for each view, which limits their batch.
-    speedup = compare(args.views, 16, 8 if DEVICE.type == "cuda" else 1, ("hooks",), args.repeats)
-    print(f"speedup: {speedup:.1f}")
+    for count, records in ((1, (64, 64)), (args.views, (16, 8 if DEVICE.type == "cuda" else 1))):
+        seconds, peers = compare(count, *records, args.repeats)
+        listed = ", ".join(f"{name} {1000 * value:.1f} ms" for name, value in {"paper_repro": seconds, **peers}.items())
+        print(f"{count} views, per record: {listed}; speedup {min(peers.values()) / seconds:.1f}")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['CertifiedClassifier', 'certified_scorer']
 
-# %% ../nbs/classifier/02_classifier.ipynb #74c019e7
-from dataclasses import KW_ONLY, dataclass, replace
+# %% ../nbs/classifier/02_classifier.ipynb #af5f2e4a
+from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,7 +26,7 @@ from .training.runs import Run
 from .training.workers import locally, on_ray
 from .votes import Votes
 
-# %% ../nbs/classifier/02_classifier.ipynb #15152b6a
+# %% ../nbs/classifier/02_classifier.ipynb #7b647e30
 @dataclass(eq=False, repr=False)
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """An ensemble, trained under `mechanism`, whose predictions come with certificates.
@@ -61,6 +61,15 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         return replace(self, model=clone(self.model) if hasattr(self.model, "get_params") else self.model)
+
+    def set_params(self, **options: Any) -> Self:
+        "As in scikit-learn. Mechanisms and learners are frozen, so `mechanism__partitions=` makes a new one."
+        super().set_params(**{key: options.pop(key) for key in list(options) if "__" not in key})
+        for key in list(options):
+            name, _, field = key.partition("__")
+            if is_dataclass(part := getattr(self, name, None)) and not isinstance(part, type):
+                setattr(self, name, replace(part, **{field: options.pop(key)}))
+        return super().set_params(**options)
 
     def fit(
         self,

@@ -20,7 +20,7 @@ from .training.data import read_arrays
 from .training.photos import image_endings, image_files
 from .training.tables import NUMBER
 
-# %% ../nbs/interface/07_data_files.ipynb #df121b3f
+# %% ../nbs/interface/07_data_files.ipynb #920e0531
 def _key(name: Any) -> str:
     return str(name).strip().casefold()
 
@@ -44,20 +44,40 @@ def _header(lines: Iterator[str], wanted: Sequence[Any]) -> tuple[list[str], str
     )
 
 
-def read_cells(path: Path, wanted: Sequence[Any]) -> pd.DataFrame:
-    "The named columns of a UTF-8 CSV file, as text. Its header must hold the names in `wanted`."
+class _BadRow(csv.Error):
+    pass
+
+
+def _check_row(row: list[str], width: int, separator: str, classes: Sequence[Any]) -> None:
+    if len(row) < width or "".join(row[width:]).strip():
+        raise _BadRow(f"has {len(row)} cells, and the header has {width}")
+    for inside in (line.split(separator) for cell in row if "\n" in cell for line in cell.splitlines()[1:]):
+        if len(inside) == width and set(map(_key, inside)) & set(map(_key, classes)):
+            raise _BadRow(
+                "opens a quote that swallows what look like further rows; close it, or remove the line breaks"
+            )
+
+
+def read_cells(path: Path, wanted: Sequence[Any], classes: Sequence[Any] = ()) -> pd.DataFrame:
+    "The named columns of a UTF-8 CSV file as text, by line number. Its header must hold the names in `wanted`."
     with path.open(encoding="utf-8-sig", newline="") as file:
         names, separator, above = _header(file, wanted)
-        reader, rows = csv.reader(file, delimiter=separator, skipinitialspace=True), []
-        width = max(i for i, name in enumerate(names) if name) + 1
-        for row in (row for row in reader if "".join(row).strip()):
-            if len(row) < width or "".join(row[width:]).strip():
-                raise ValueError(f"line {above + reader.line_num} has {len(row)} cells, and the header has {width}")
-            rows.append([cell.strip() for cell in row[:width]])
+        reader, rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), {}
+        width, line = max(i for i, name in enumerate(names) if name) + 1, above + 1
+        try:
+            for row in reader:
+                if "".join(row).strip():
+                    _check_row(row, width, separator, classes)
+                    rows[line] = [cell.strip() for cell in row[:width]]
+                line = above + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"line {line} {error if isinstance(error, _BadRow) else f'has a stray quote ({error})'}"
+            ) from None
     named = {_key(name): i for i, name in enumerate(names) if name and not re.fullmatch(r"Unnamed: \d+", name)}
     if not rows or len(set(map(_key, filter(None, names)))) < len(list(filter(None, names))):
         raise ValueError("it needs rows, and columns with different names")
-    return pd.DataFrame(rows, columns=names[:width], dtype=object).iloc[:, list(named.values())]
+    return pd.DataFrame(list(rows.values()), list(rows), names[:width], object).iloc[:, list(named.values())]
 
 # %% ../nbs/interface/07_data_files.ipynb #7ae1a4dc
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
@@ -84,7 +104,7 @@ def _labels(cells: Sequence[Any], classes: Sequence[Any]) -> list[Any]:
     names = {cell: known.get(str(cell), known.get(loose(cell), cell)) for cell in set(cells)}
     return [names[cell] for cell in cells]
 
-# %% ../nbs/interface/07_data_files.ipynb #fa07bd14
+# %% ../nbs/interface/07_data_files.ipynb #2cb2e452
 class DataFile(NamedTuple):
     "Inputs, their labels if the file has them, and columns that identify each."
 
@@ -93,14 +113,24 @@ class DataFile(NamedTuple):
     ids: dict[str, Any]
 
 
-def _table(path: Path, label: str, ids: Sequence[str], columns: Sequence[Any] | None, text: str | None) -> DataFile:
+def _table(
+    path: Path,
+    classes: Sequence[Any],
+    label: str | None,
+    ids: Sequence[str],
+    columns: Sequence[Any] | None,
+    text: str | None,
+) -> DataFile:
+    required, label = [*ids, *[label] * bool(label)], label or "label"  # type: ignore[list-item]
     wanted = [text] if text else [label] if columns is None else columns
-    cells = read_cells(path, wanted)
+    cells = read_cells(path, wanted, classes)
     name = {_key(column): column for column in cells}
-    if missing := [column for column in ids if _key(column) not in name]:
+    if missing := [column for column in required if _key(column) not in name]:
         raise ValueError(f"it has no column named {missing[0]!r}")
     y = cells[name[_key(label)]].tolist() if _key(label) in name else None
     shown = {column: cells[name[_key(column)]] for column in ids}
+    if not ids and np.ptp(cells.index) >= len(cells):  # blank rows were passed over
+        shown["line"] = cells.index.to_series()
     if text:
         return DataFile(cells[name[_key(text)]].tolist(), y, shown)
     chosen = (
@@ -108,7 +138,10 @@ def _table(path: Path, label: str, ids: Sequence[str], columns: Sequence[Any] | 
     )
     return DataFile(
         pd.DataFrame(
-            {column: pd.Series(list(map(cell_value, cells[name[_key(column)]])), dtype=object) for column in chosen}
+            {
+                column: pd.Series(list(map(cell_value, cells[name[_key(column)]])), dtype=object).infer_objects()
+                for column in chosen
+            }
         ),
         y,
         shown,
@@ -138,7 +171,7 @@ def read_data(
     path: Path,
     side: str,
     classes: Sequence[Any],
-    label: str = "label",
+    label: str | None = None,
     ids: Sequence[str] = (),
     columns: Sequence[Any] | None = None,
     text: str | None = None,
@@ -152,7 +185,11 @@ def read_data(
         if path.is_dir() or path.suffix.lower() in image_endings():
             data = _images(path, side, classes)
         else:
-            data = _arrays(path, side) if path.suffix.lower() == ".npz" else _table(path, label, ids, columns, text)
+            data = (
+                _arrays(path, side)
+                if path.suffix.lower() == ".npz"
+                else _table(path, classes, label, ids, columns, text)
+            )
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
     except (ValueError, csv.Error) as error:

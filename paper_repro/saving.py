@@ -31,7 +31,7 @@ from .training.recipes import Recipe, built_in, is_built_in
 from .training.tables import Table
 from .training.weights import read_state, write_state
 
-# %% ../nbs/classifier/01_saving.ipynb #ef843d5a
+# %% ../nbs/classifier/01_saving.ipynb #2f203adc
 FORMAT = 1
 
 
@@ -47,10 +47,14 @@ def choose_probes(records: Records) -> Any:
             .map(lambda cell: cell if isinstance(cell, str | int | float | None) else str(cell))
         )
         return {"rows": cells.to_numpy().tolist(), "dates": dates}
+    if len(x.layout().get("shape", ())) == 1 and x.width <= 10**4:
+        return {"numbers": x.data.toarray().tolist() if sparse.issparse(x.data) else x.native().tolist()}
     return x.native() if isinstance(x, Texts) else None
 
 
 def _probes(recipe: Recipe, stored: Any) -> list[Inputs]:
+    if isinstance(stored, dict) and "numbers" in stored:
+        return [Arrays(np.array(stored["numbers"]))]
     if isinstance(stored, dict):
         frame = pd.DataFrame(stored["rows"], columns=recipe.layout["columns"], dtype=object)
         for name in frame.columns[stored["dates"]]:
@@ -63,7 +67,7 @@ def _probes(recipe: Recipe, stored: Any) -> list[Inputs]:
     scaled = [uniform, uniform**8] + [np.floor(20 * uniform), 2000 * (uniform - 0.5)] * (len(shape) == 1)
     return list(map(Arrays, scaled))
 
-# %% ../nbs/classifier/01_saving.ipynb #3c016a75
+# %% ../nbs/classifier/01_saving.ipynb #7b54c503
 def _behaviour(ensemble: Ensemble, stored: Any) -> State:
     "What the user's extractors and model make of the probes. An error is a behaviour too."
     recipe, found = ensemble.recipe, {}
@@ -88,13 +92,27 @@ def _behaviour(ensemble: Ensemble, stored: Any) -> State:
     return found
 
 
+def _signature(ensemble: Ensemble, probes: Any) -> tuple[Any, State]:
+    "The probes to store, and the behaviour on them. Training vectors are stored only if random ones are no use."
+    if isinstance(probes, dict) and "numbers" in probes:
+        random = _behaviour(ensemble, None)
+        if all(
+            output.size and np.isfinite(output).all() and output.any()
+            for key, output in random.items()
+            if key.endswith(" 0")
+        ):
+            return None, random
+    return probes, _behaviour(ensemble, probes)
+
+
 def _check_behaviour(saved: State, now: State) -> None:
     for key in sorted(saved):
-        then, scale = saved[key], np.abs(saved[key][np.isfinite(saved[key])]).max(initial=0)
+        then, size = saved[key], np.abs(np.nan_to_num(saved[key], posinf=0, neginf=0))
+        allowed = 1e-3 * size.max(0, initial=0) + 2e-6 * size.max(initial=0)  # for another machine's rounding
         if (
             key not in now
             or then.shape != now[key].shape
-            or not np.allclose(now[key], then, 0, 1e-3 * scale, equal_nan=True)
+            or not np.isclose(now[key], then, 0, allowed, equal_nan=True).all()
         ):
             raise ValueError(
                 f"what you passed as {key.split()[0]}= is not what this classifier was fitted with: its outputs differ"
@@ -155,7 +173,7 @@ def _json(value: Any) -> str:
 
     return json.dumps(value, indent=1, default=plain)
 
-# %% ../nbs/classifier/01_saving.ipynb #8110080f
+# %% ../nbs/classifier/01_saving.ipynb #b0219ef0
 PLAIN = ("layout", "models", "draws", "seed", "fresh", "noisy_training")
 
 
@@ -163,7 +181,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
     "Write `ensemble` into `folder`, all or nothing. `probes` come from `choose_probes`."
     recipe, index, weights = ensemble.recipe, folder / "model.json", folder / f"weights-{uuid4().hex[:8]}"
     learner: Any = recipe.learner
-    earlier, behaviour = _about(folder)["weights"] if index.exists() else None, _behaviour(ensemble, probes)
+    earlier, (probes, behaviour) = _about(folder)["weights"] if index.exists() else None, _signature(ensemble, probes)
     about = {
         "format": FORMAT,
         "version": __version__,

@@ -215,7 +215,7 @@ def codes(frame):
 
 
 BY_TYPE = make_column_transformer(
-    (OneHotEncoder(handle_unknown="ignore"), make_column_selector("town|age", dtype_exclude="float"))
+    (OneHotEncoder(handle_unknown="ignore"), make_column_selector("town|age", dtype_exclude="int"))
 )
 TREES = GridSearchCV(Pipeline([("c", RidgeClassifier())]), {"c": [ExtraTreeClassifier()]}, cv=KFold(2, shuffle=True))
 ZOO = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
-from scipy.stats import binom
+from scipy.stats import binom, kstest
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -138,6 +138,24 @@ def test_a_network_gets_one_fresh_poisson_batch_for_each_step(digits, monkeypatc
     assert len({batch.tobytes() for batch in batches}) == len(batches) == 400
     assert np.var([len(batch) for batch in batches]) == pytest.approx(binom.var(500, 0.1), rel=0.2)
     assert np.bincount(np.concatenate(batches)).var() == pytest.approx(binom.var(400, 0.1), rel=0.2)
+
+
+def test_the_trainer_is_the_mechanism_that_is_accounted_for():
+    """With a linear loss, the weight is a binomial number of clipped gradients plus the steps' noise."""
+
+    class Toy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.theta = nn.Parameter(torch.zeros(()))
+
+        def forward(self, z):
+            return torch.cat([z * self.theta - 1e4, *[0 * z] * 9], 1)
+
+    mechanism, rng = DPSGD(sampling_rate=0.25, noise_multiplier=1.5, steps=3, batch_size=1), np.random.default_rng(0)
+    x, y, learner = np.full((12, 1), 5.0), np.zeros(12, int), PrivateNetwork(Toy, learning_rate=1.0)
+    thetas = [weights(learner, x, y, mechanism, models=[model]).item() for model in range(200)]
+    simulated = rng.binomial(36, 0.25, 10**4) + rng.normal(0, 1.5 * 3**0.5, 10**4)
+    assert kstest(thetas, simulated).pvalue > 0.01 > kstest(thetas, simulated * 1.3).pvalue
 
 
 def test_a_model_does_not_depend_on_its_group(digits):

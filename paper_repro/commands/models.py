@@ -93,10 +93,10 @@ def _predict(args: Namespace) -> None:
         pd.DataFrame({f"{name}_" if name in table else name: list(ids) for name, ids in data.ids.items()} | dict(table))
     )
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #238e4e56
+# %% ../../nbs/interface/05f_model_commands.ipynb #78f31e28
 def _add_data(add: Add) -> None:
     add("data", type=Path, help="a CSV table, an .npz file, or a folder of images")
-    add("--label", type=text, default="label", metavar="COLUMN", help="a table's label column (default: label)")
+    add("--label", type=text, metavar="COLUMN", help="a table's label column (default: label)")
     add(
         "--id",
         type=text,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIGURES', 'write_figures', 'paper_figure']
 
-# %% ../../nbs/figures/08_gallery.ipynb #2f726d5f
+# %% ../../nbs/figures/08_gallery.ipynb #87b2a9b4
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,17 +13,20 @@ from pathlib import Path
 
 from ..common.checks import unknown
 from ..common.files import check_writable
-from .attack import attack_figure
+from .aimed import aimed_figure
+from .attack import attack_figure, planted_figure
 from .curves import Shelf
 from .decomposition import decomposition_figure
-from .frontier import frontier_figure, joint_frontier_figure
+from .frontier import frontier_figure
 from .joint import JOINT, joint_figure
+from .joint_frontier import joint_frontier_figure
 from .mixing import MissingVotes
 from .moved_records import moved_records_figure
 from .poisoning import POISONING, poisoning_figure
 from .style import Plot
+from .triggers import triggers_figure
 
-# %% ../../nbs/figures/08_gallery.ipynb #bd0ad854
+# %% ../../nbs/figures/08_gallery.ipynb #77ce1508
 FIGURES: dict[str, Callable[[Shelf], Plot]] = {
     "figure_02": lambda shelf: decomposition_figure(),
     **{f"figure_{number:02}": partial(poisoning_figure, number) for number in POISONING},
@@ -31,7 +34,10 @@ FIGURES: dict[str, Callable[[Shelf], Plot]] = {
     "frontier_joint": joint_frontier_figure,
     "figure_06": moved_records_figure,
     "frontier": frontier_figure,
+    "frontier_triggers": triggers_figure,
     "attack": attack_figure,
+    "attack_planted": planted_figure,
+    "attack_aimed": aimed_figure,
 }
 
 

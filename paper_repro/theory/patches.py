@@ -88,7 +88,7 @@ class PatchMasking(Mechanism):
     def label(self) -> str:
         return f"masks for {self.patch} by {self.patch} pixels"
 
-# %% ../../nbs/beyond/03_patches.ipynb #2afc88c4
+# %% ../../nbs/beyond/03_patches.ipynb #f4e3a892
 @dataclass(frozen=True, kw_only=True)
 class MaskedVote(Nested):
     "Double masking around the whole ensemble. Its certificate errs toward a smaller radius."
@@ -99,6 +99,8 @@ class MaskedVote(Nested):
     def views(self, point: np.ndarray, rng: np.random.Generator, count: int) -> Iterator[np.ndarray]:
         if point.ndim != 3:
             raise ValueError("PatchMasking needs images, not vectors")
+        if len(point) > 3 and len(point) >= min(point.shape[1:]):
+            raise ValueError(f"images of shape {point.shape} may have their channels last; put the channels first")
         pairs, step = np.triu_indices(self.outer.grid**2), max(2**20 // point.size, 1)
         for start in range(0, count, step):
             first, second = (

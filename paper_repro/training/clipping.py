@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy, pad
 from .encoders import slotted
 from .independence import freeze, known_separate, succeeds
 
-# %% ../../nbs/training/16_clipping.ipynb #96ed13ae
+# %% ../../nbs/training/16_clipping.ipynb #075f24f4
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     "The parameters that training updates."
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -32,7 +32,7 @@ def _loss(model: Callable[[Tensor], Tensor], views: Tensor, labels: Tensor, mixe
     with torch.autocast("cuda" if views.is_cuda else "cpu", torch.bfloat16, enabled=mixed):
         logits = model(views.flatten(0, 1).clone())
     targets = labels[:, None].expand(views.shape[:2]).flatten()
-    return cross_entropy(logits.float(), targets, reduction="sum") / views.shape[1]
+    return cross_entropy(logits.float().reshape(len(targets), -1), targets, reduction="sum") / views.shape[1]
 
 
 def _squared_norms(gradients: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ def _ghost(a: Tensor, g: Tensor) -> tuple[Tensor, Adder]:
 
     return torch.maximum(terms.sum((1, 2)), (uncancelled / 32).square()), add
 
-# %% ../../nbs/training/16_clipping.ipynb #6d17e0e5
+# %% ../../nbs/training/16_clipping.ipynb #134c5b44
 def _layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
 
@@ -126,8 +126,10 @@ def add_by_layer(model: nn.Module, views: Tensor, labels: Tensor, clip: float, s
     "Add the records' clipped gradients to `sums` in one backward pass. For plain linear and convolution layers."
     calls: list[tuple[Any, Tensor, Any]] = []
 
-    def remember(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def remember(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        output = output.clone() if output._is_view() else output  # an in-place ReLU would reroute a view's gradient
         calls.append((layer, inputs[0].detach(), get_gradient_edge(output)))
+        return output
 
     hooks = [layer.register_forward_hook(remember) for layer in _layers(model)]
     try:

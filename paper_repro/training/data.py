@@ -65,7 +65,7 @@ def as_inputs(x: Any) -> Inputs:
         return _from_list(array.tolist()) if array.ndim == 1 else Table(pd.DataFrame(array))
     return Arrays(checked_array(array))
 
-# %% ../../nbs/training/05_data.ipynb #0b541593
+# %% ../../nbs/training/05_data.ipynb #2927e343
 def _read_dataset(dataset: Any) -> tuple[Inputs, list[Any] | None]:
     if hasattr(dataset, "batch_sampler"):
         raise ValueError(
@@ -79,7 +79,15 @@ def _read_dataset(dataset: Any) -> tuple[Inputs, list[Any] | None]:
         for index in indices:
             reseed(0)
             item, *label = row if isinstance(row := dataset[index], tuple | list) else (row,)
-            inputs.append(item if isinstance(item, str | Path) else np.array(np.asarray(item)))
+            inputs.append(
+                item
+                if isinstance(item, str | Path)
+                else read_photo(item)
+                if isinstance(item, Image.Image)
+                else np.array(np.asarray(item))
+            )
+            if label and np.asarray(label[0]).size != 1:
+                raise ValueError("each label must be one class, not a vector")
             labels += [np.asarray(value).item() for value in label[:1]]
         return _from_list(inputs), labels or None
 
@@ -169,14 +177,14 @@ class Records:
         hashes = sorted(hashlib.sha256(content).digest() for content in self.x.contents(exact=True))
         return hashlib.sha256(b"".join(hashes) + self.fingerprint().encode()).hexdigest()[:16]
 
-# %% ../../nbs/training/05_data.ipynb #2d9580f9
+# %% ../../nbs/training/05_data.ipynb #45537067
 def as_records(x: Any, y: Any, classes: Any) -> Records:
     "Records from inputs and labels. Without `y`, `x` may be `(x, y)`, a torch dataset, a folder, or bare inputs."
     names = class_names(classes)
     if isinstance(x, Records):
         return x
     if isinstance(x, str | Path):
-        x, y = _read_folder(Path(x), names)
+        x, y = _read_folder(Path(x), names) if y is None else (image_files(Path(x)), y)
     elif y is None and isinstance(x, tuple) and len(x) == 2 and not isinstance(x[0], str):
         x, y = x
     elif isinstance(x, list) and y is None and x and isinstance(x[0], tuple) and not np.isscalar(x[0][0]):
@@ -197,10 +205,12 @@ def _read_folder(folder: Path, classes: Sequence[Any]) -> tuple[list[Path], list
     by_name, files = {str(name): name for name in classes}, image_files(folder)
     if all(file.parent == folder for file in files):
         return files, None
+    if loose := [file for file in files if file.parent == folder]:
+        raise ValueError(f"{loose[0]} is beside the subfolders for the classes; move it, or pass a list of paths")
     files, labels = labelled_files(folder)
     return files, [by_name.get(label, label) for label in labels]
 
-# %% ../../nbs/training/05_data.ipynb #d08add5e
+# %% ../../nbs/training/05_data.ipynb #3b28284e
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     "The arrays in an .npz file, by name."
     try:
@@ -210,9 +220,17 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"{path} is damaged, or is not an .npz file of plain arrays") from error
 
 
-def _split_folder(root: Path) -> tuple[Records, Records]:
+def _split_folder(root: Path, declared: Any) -> tuple[Records, Records]:
     (train, train_labels), (test, test_labels) = labelled_files(root / "train"), labelled_files(root / "test")
     classes = sorted(path.name for path in (root / "test").iterdir() if path.is_dir() and not path.name.startswith("."))
+    if np.ndim(declared):
+        classes = list(class_names(declared))
+        by_name = {str(name): name for name in classes}
+        train_labels, test_labels = (
+            [by_name.get(label, label) for label in side] for side in (train_labels, test_labels)
+        )
+    elif declared not in (None, len(classes)):
+        raise ValueError(f"{root} has {len(classes)} classes, not {declared}")
     shapes = {read_photo(file).shape for file in test}
     shape = max(shapes) if len({shape[1:] for shape in shapes}) == 1 else None
     note = "JPEG copy" if any(file.suffix.lower() in (".jpg", ".jpeg") for file in test) else ""
@@ -224,7 +242,7 @@ def load_data(source: str | Path, classes: Any) -> tuple[Records, Records]:
     "The training and the test set in an image folder or an .npz file."
     path = Path(source).expanduser()
     if path.is_dir():
-        return _split_folder(path)
+        return _split_folder(path, classes)
     arrays = read_arrays(path)
     if not {"x_train", "y_train", "x_test", "y_test"} <= set(arrays):
         raise ValueError(f"{path} is not an .npz file of the arrays x_train, y_train, x_test and y_test")

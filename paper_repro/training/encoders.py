@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['slotted', 'FeatureCache', 'Encoder']
 
-# %% ../../nbs/training/07_encoders.ipynb #f061dc3a
+# %% ../../nbs/training/07_encoders.ipynb #d4524313
 import hashlib
 import zipfile
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from scipy import sparse
 from .. import __version__
 from ..common.checks import require
 from ..common.files import replacing
+from .descriptions import reached
 from .inputs import Arrays, Inputs, Sparse, Texts, digests, fingerprint, joined
 from .photos import Photos, reshaped
 from .randomness import one_thread, reseed, seeded
@@ -51,7 +53,7 @@ def _in_slots(
         rows = np.concatenate(list((pool.map if workers > 1 else map)(features, batches)))
     return Arrays(rows[np.argsort(batches.ravel())[-len(x) :]])
 
-# %% ../../nbs/training/07_encoders.ipynb #3b6efdc5
+# %% ../../nbs/training/07_encoders.ipynb #5f9a9f63
 def _row(output: Any) -> Inputs:
     if sparse.issparse(output):
         return Sparse.of(output)
@@ -62,18 +64,46 @@ def _row(output: Any) -> Inputs:
     )
 
 
-def _one_at_a_time(run: Callable[[Inputs], Any], x: Inputs, hashes: np.ndarray) -> Inputs:
+def _remembered(item: Any, depth: int = 4) -> int:
+    "The number of entries in the dictionaries and sets that `item` holds, captures or names."
+    if isinstance(item, dict | set):
+        return len(item)
+    if not depth or isinstance(item, type | ModuleType):
+        return 0
+    if isinstance(item, MethodType):
+        return _remembered(item.__self__, depth)
+    inside = reached(item) if isinstance(item, FunctionType) else getattr(item, "__dict__", {})
+    return sum(_remembered(part, depth - 1) for part in inside.values())
+
+
+def _one_at_a_time(run: Callable[[Inputs], Any], x: Inputs, hashes: np.ndarray, extractor: Any) -> Inputs:
+    columns = set()
+
     def features(index: int) -> Inputs:
         reseed(int(hashes[index]))
-        return _row(run(x.rows(slice(index, index + 1))))
+        output = run(x.rows(slice(index, index + 1)))
+        columns.add(tuple(getattr(output, "columns", ())))
+        return _row(output)
 
     with seeded(0):
-        *rows, again = map(features, [*range(len(x)), 0])
-    if not np.array_equal(digests(rows[0]), digests(again)):
+        first, memory = features(0), _remembered(extractor)
+        *rest, again = map(features, [*range(1, len(x)), 0])
+    if not np.array_equal(digests(first), digests(again)) or _remembered(extractor) > memory:
         raise ValueError(
             "the feature extractor mixes records: it remembers earlier ones, or has a generator of its own"
         )
-    return joined(rows)
+    if len(columns) > 1:
+        raise ValueError("the feature extractor's columns depend on the rows that it is given; declare them in advance")
+    return joined([first, *rest])
+
+
+def _on_rows(function: Callable[[Any], Any], x: Inputs) -> Any:
+    "Call `function` on the native form of `x`. Unordered categories become plain values: one row has no useful codes."
+    native = x.native()
+    unordered = [
+        name for name, dtype in getattr(native, "dtypes", {}).items() if getattr(dtype, "ordered", None) is False
+    ]
+    return function(native.astype(dict.fromkeys(unordered, object)) if unordered else native)
 
 
 def _on_tensor(function: Callable[[Any], Any], device: Any, x: Inputs) -> Any:
@@ -105,7 +135,7 @@ class FeatureCache:
             self.known.update(zip(map(bytes, keys[new]), features))
         return Arrays(np.stack([self.known[bytes(key)] for key in keys]))
 
-# %% ../../nbs/training/07_encoders.ipynb #8fa0c0bf
+# %% ../../nbs/training/07_encoders.ipynb #816754b3
 @dataclass(eq=False)
 class _Extraction:
     extractor: Any
@@ -136,16 +166,21 @@ class _Extraction:
             )
         return self.routes[shape], 32 if self.routes[shape].batched else 1
 
+    @cached_property
+    def _method(self) -> Callable[[Any], Any]:
+        "What to call on texts, or on the rows of a table."
+        extractor = deepcopy(self.extractor).eval() if hasattr(self.extractor, "state_dict") else self.extractor
+        return getattr(extractor, "encode", None) or getattr(extractor, "transform", extractor)
+
     def compute(self, x: Inputs, hashes: np.ndarray, workers: int, alone: bool) -> Inputs:
-        method = getattr(self.extractor, "encode", None) or getattr(self.extractor, "transform", None)
         if isinstance(x, Texts) or not callable(self.extractor):
             with one_thread():
-                return _one_at_a_time(lambda row: (method or self.extractor)(row.native()), x, hashes)
+                return _one_at_a_time(partial(_on_rows, self._method), x, hashes, self._method)
         device, numbers = self._device(), x.numbers()
         with one_thread():
             run, width = self._route(numbers.shape[1:], device)
             if alone or width == 1:
-                return _one_at_a_time(partial(_on_tensor, run, device), Arrays(numbers), hashes)
+                return _one_at_a_time(partial(_on_tensor, run, device), Arrays(numbers), hashes, run)
             return _in_slots(run, numbers, hashes, width, device, workers)
 
     def __call__(self, x: Inputs, workers: int, cache: Path | None, alone: bool) -> Inputs:

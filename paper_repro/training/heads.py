@@ -102,7 +102,7 @@ class _Table:
         )
         return (partial_sums + centre.square().sum(2)).clamp_min(0) + 2e-6
 
-# %% ../../nbs/training/15_heads.ipynb #3706aee1
+# %% ../../nbs/training/15_heads.ipynb #9bea0f51
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(Learner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -142,7 +142,7 @@ class LinearHead(Learner):
             self.learning_rate,
             self.batch_size,
             self.clip_norm,
-            drift=1.4 / self.feature_scale,
+            drift=2.8 / self.feature_scale,
             stride=8 / self.feature_scale,
         )
         deviation = mechanism.noise_multiplier * self.clip_norm

@@ -62,7 +62,7 @@ def known_separate(model: nn.Module, example: Tensor) -> bool:
         model(example.clone())
     return all(ranks)
 
-# %% ../../nbs/training/06_independence.ipynb #de7af172
+# %% ../../nbs/training/06_independence.ipynb #4a51895f
 warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over a few operations itself
 
 
@@ -92,19 +92,19 @@ class Apart:
 
     @torch.no_grad()
     def _side_by_side(self, batch: Tensor) -> Tensor:
-        return torch.func.vmap(deepcopy(self.model))(batch[:, None])[:, 0]
+        return torch.func.vmap(deepcopy(self.model))(batch[:, None])
 
     def _one_by_one(self, batch: Tensor) -> Tensor:
         outputs = []
         with seeded(0):
             for record in batch.split(1):
                 reseed(0)
-                outputs.append(torch.as_tensor(deepcopy(self.model)(record.clone())))
+                outputs.append(torch.as_tensor(deepcopy(self.model)(record.clone())).reshape(1, -1))
         return torch.cat(outputs)
 
     @torch.no_grad()
     def __call__(self, batch: Tensor) -> Tensor:
-        return self.run(batch.clone())
+        return self.run(batch.clone()).reshape(len(batch), -1)
 
 # %% ../../nbs/training/06_independence.ipynb #c629f0cc
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -64,7 +64,7 @@ def _finished(module: nn.Module, task: Task) -> _Network:
     module.zero_grad()
     return _Network(freeze(deepcopy(module)).cpu(), task.device)
 
-# %% ../../nbs/training/17_networks.ipynb #781cd4b1
+# %% ../../nbs/training/17_networks.ipynb #c6048224
 @dataclass(frozen=True)
 class _NetworkLearner(OneByOne):
     factory: Callable[[], nn.Module]
@@ -91,7 +91,7 @@ class _NetworkLearner(OneByOne):
         strict = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
         with seeded(int(task.stream().integers(2**63))), torch.enable_grad():
             model, output = self.build(task.x.layout()["shape"], device)
-            if output != (1, len(task.classes)):
+            if output not in ((1, len(task.classes)), (len(task.classes),)):
                 raise ValueError(
                     f"the model must give {len(task.classes)} logits for each input, but gave shape {output} for one"
                 )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WITHOUT_TORCH', 'WITH_TORCH', 'MODELS', 'built_in', 'is_built_in', 'choose_learner', 'Recipe', 'make_recipe']
 
-# %% ../../nbs/training/18_recipes.ipynb #85eb2762
+# %% ../../nbs/training/18_recipes.ipynb #c7121d9e
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from .inputs import Inputs
 from .learners import Learner
 from .photos import PHOTO_SHAPE, Photos
 from .randomness import SEED_BITS, fresh_seed
+from .tables import Table, check_spelt_columns
 
 # %% ../../nbs/training/18_recipes.ipynb #7243ac66
 WITHOUT_TORCH = {
@@ -74,7 +75,7 @@ def choose_learner(model: Any, needs: str, table: bool = False) -> Learner:
         )
     return built_in("PrivateNetwork" if needs == "gradients" else "PartitionNetwork")(model)
 
-# %% ../../nbs/training/18_recipes.ipynb #922c1344
+# %% ../../nbs/training/18_recipes.ipynb #ba397be1
 MODELS = 1000
 
 
@@ -82,6 +83,8 @@ def _votes(mechanism: Mechanism, models: int | None, draws: int | None) -> tuple
     "The number of models, and the number of noise draws that each votes on."
     census, wanted = mechanism.defences[0].census, MODELS if models is None else whole("models", models, 1, 10**7)
     if census and mechanism.noises:
+        if draws is not None and models not in (None, census):
+            raise ValueError("models has no effect once draws is given; leave one of them out")
         enough = wanted if hasattr(mechanism, "views") else -(-wanted // census)
         return census, enough if draws is None else whole("draws", draws, 1, 10**7)
     if draws not in (None, 1):
@@ -174,7 +177,7 @@ class Recipe:
             wanted = 1 if choose_device(self.encoder.device).type == "cuda" else None
         return cpu_count() if wanted is None else whole("workers", wanted, 1, 10**4)
 
-# %% ../../nbs/training/18_recipes.ipynb #bdeb9622
+# %% ../../nbs/training/18_recipes.ipynb #de461206
 def _image_shape(x: Inputs, image_size: int | None, extractors: Sequence[Any]) -> tuple[int, ...] | None:
     "The shape that images are brought to after the noise. `None` leaves each as it is."
     shape = tuple(x.layout().get("shape", ()))
@@ -185,7 +188,7 @@ def _image_shape(x: Inputs, image_size: int | None, extractors: Sequence[Any]) -
     if len(shape) == 3:
         return shape
     if isinstance(x, Photos) and isinstance(x.data[0], np.ndarray):
-        raise ValueError("the images differ in shape; pass image_size=, or give them as Pillow images or paths")
+        raise ValueError("the images differ in shape; pass image_size=")
     return PHOTO_SHAPE if isinstance(x, Photos) and not extractors else None
 
 
@@ -204,7 +207,7 @@ def make_recipe(
     device: str = "auto",
     cache: str | Path | None = None,
 ) -> Recipe:
-    "Check the options of `CertifiedClassifier`, and settle those that are left out. It reads only the records' layout."
+    "Check the options of `CertifiedClassifier`, and settle those that are left out."
     defences, extractors = (
         compose(mechanism).defences,
         () if features is None else tuple(features) if isinstance(features, list | tuple) else (features,),
@@ -225,6 +228,13 @@ def make_recipe(
         raise ValueError(f"{type(learner).__name__} cannot be trained under {defences[0].label}{advice}")
     if not extractors and records.x.kind == "texts" and learner.code != "estimator":
         raise ValueError("texts need features=, such as SentenceFeatures(), or a scikit-learn model that reads them")
+    if isinstance(records.x, Table):
+        reach = defences[0].census if learner.provides == "subset" and defences[0].census else len(records)
+        check_spelt_columns(
+            records.x.data, reach, by_value=not extractors and is_built_in(learner) and learner.code != "estimator"
+        )
+    if any(type(noise).sample is Smoothing.sample for noise in mechanism.noises):
+        raise ValueError(f"{mechanism.noises[0].label} needs a sample method before it can be trained")
     encoder = Encoder(
         extractors, _image_shape(records.x, image_size, extractors), device, Path(cache) if cache else None
     )

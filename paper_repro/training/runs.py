@@ -40,7 +40,7 @@ def recorded_seed(folder: Path, proposal: int | None = None) -> int | None:
     files = sorted(folder.glob("seed-*"), key=lambda file: (file.stat().st_mtime_ns, file.name))
     return int(files[0].name.removeprefix("seed-")) if files else None
 
-# %% ../../nbs/training/23_runs.ipynb #956ee875
+# %% ../../nbs/training/23_runs.ipynb #a09a2c57
 class Parts:
     "The finished groups of one run, in memory and, given a `folder`, on disk. `blanks` are its votes without counts."
 
@@ -70,7 +70,10 @@ class Parts:
         for part, path in zip(votes, paths):
             part.save(path)
         if paths and result.voters is not None:
-            write_state(paths[-1], {**result.voters.state(), "_seed": np.frombuffer(str(seed).encode(), np.uint8)})
+            state = result.voters.state()
+            if not self.finished:  # work that cannot be read back should stop the run now, and not when it resumes
+                self.recipe.learner.restore(state, self.recipe.classes, self.recipe.encoder.device)
+            write_state(paths[-1], {**state, "_seed": np.frombuffer(str(seed).encode(), np.uint8)})
         self._take(result.group, votes, result.voters, seed)
 
     def _read(self, group: range, paths: list[Path]) -> None:
