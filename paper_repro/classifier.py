@@ -26,7 +26,7 @@ from .training.runs import Run
 from .training.workers import locally, on_ray
 from .votes import Votes
 
-# %% ../nbs/classifier/02_classifier.ipynb #7b647e30
+# %% ../nbs/classifier/02_classifier.ipynb #ad37ee12
 @dataclass(eq=False, repr=False)
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """An ensemble, trained under `mechanism`, whose predictions come with certificates.
@@ -125,7 +125,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def certify(self, x: Any, y: Any = None, **threat: Any) -> pd.DataFrame:
         "The table of `certify` for `x`, with labels if `y` is given. It takes `test_l2`, `alpha` and the like."
-        return self.vote(x, y).certify(**threat)
+        table = self.vote(x, y).certify(**threat)
+        return table.set_axis(x.index) if isinstance(x, pd.DataFrame | pd.Series) else table
 
     def report(self, x: Any, y: Any = None, radii: Any = None, **threat: Any) -> pd.DataFrame:
         "Certified accuracy at `radii`, overall and by class; see `accuracy_report`."
@@ -136,9 +137,17 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         save_ensemble(self._fitted, self.probes_, Path(folder))
 
     @classmethod
-    def load(cls, folder: str | Path, *, model: Any = None, features: Any = None, device: str = "auto") -> Self:
+    def load(
+        cls,
+        folder: str | Path,
+        *,
+        model: Any = None,
+        features: Any = None,
+        device: str = "auto",
+        cache: str | Path | None = None,
+    ) -> Self:
         "Read a saved classifier, running no code from it. Your own `model` or `features` must be passed again."
-        ensemble, probes = load_ensemble(Path(folder), model, features, device)
+        ensemble, probes = load_ensemble(Path(folder), model, features, device, Path(cache) if cache else None)
         loaded = cls(**ensemble.recipe.options())
         loaded.ensemble_, loaded.probes_ = ensemble, probes
         return loaded

@@ -6,7 +6,8 @@
 __all__ = ['PER_STEP', 'PER_GRADIENT_NUMBER', 'PER_NOISE_NUMBER', 'PER_RECORD', 'PER_RECORD_NUMBER', 'PER_RIDGE_PRODUCT',
            'Option', 'plan']
 
-# %% ../nbs/classifier/04_plans.ipynb #bdd86f8f
+# %% ../nbs/classifier/04_plans.ipynb #c1056222
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from .theory import planning
 if TYPE_CHECKING:
     from paper_repro.classifier import CertifiedClassifier
 
-# %% ../nbs/classifier/04_plans.ipynb #b430abe1
+# %% ../nbs/classifier/04_plans.ipynb #ba24d79c
 PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 2e-5, 8e-10, 4e-9  # seconds, for one DP-SGD head
 PER_RECORD, PER_RECORD_NUMBER, PER_RIDGE_PRODUCT = 5e-6, 2e-8, 5e-11  # seconds, to hash, sort and solve
 
@@ -46,7 +47,7 @@ def _duration(seconds: float) -> str:
 class Option(planning.Option):
     "One way to meet a wish, ready to fit. `seconds` is the expected training time on one core."
 
-    classes: int = 2
+    classes: Any = 2
     seconds: float = 0.0
 
     def classifier(self, **options: Any) -> "CertifiedClassifier":
@@ -71,16 +72,17 @@ def plan(*, width: int = 512, **wish: Any) -> planning.Plan:
     Its `dpsgd` and `dpa` each have a `mechanism`, `models`, `draws` and `seconds`, and `.fit(x, y)` gives the fitted
     classifier. `sigma` is the test noise, by default twice the trigger. `models` is the number of votes that you can
     afford; by default 1,000, or more if the wish needs them. `batch_size` is by default 128, or more for millions of
-    records. `width`, the number of features, affects only the time estimate. Raises `ValueError`, with the reason,
-    if neither defence can do it.
+    records. `classes` is their number or their labels. A further keyword, `width`, is the number of features for
+    the time estimate. Raises `ValueError`, with the reason, if neither defence can do it.
     """
-    width, planned = whole("width", width, 1), planning.plan(**wish)
+    labels = list(wish["classes"]) if isinstance(wish.get("classes"), Iterable) else None
+    width, planned = whole("width", width, 1), planning.plan(**wish | ({"classes": len(labels)} if labels else {}))
 
     def ready(option: planning.Option) -> Option:
         if option.mechanism is None:
             return Option(**vars(option))
         seconds = _seconds(option, planned.records, planned.classes, width)
         text = f"{option.text} About {_duration(seconds)} on one core, for heads on {width:,} features."
-        return Option(text, option.mechanism, option.models, option.draws, planned.classes, seconds)
+        return Option(text, option.mechanism, option.models, option.draws, labels or planned.classes, seconds)
 
     return replace(planned, dpsgd=ready(planned.dpsgd), dpa=ready(planned.dpa))

@@ -219,7 +219,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
     if earlier:
         shutil.rmtree(folder / earlier, ignore_errors=True)
 
-# %% ../nbs/classifier/01_saving.ipynb #19e3eb5b
+# %% ../nbs/classifier/01_saving.ipynb #87d57bd9
 def _about(folder: Path) -> dict[str, Any]:
     try:
         about = json.loads((folder / "model.json").read_bytes())
@@ -235,12 +235,14 @@ def _about(folder: Path) -> dict[str, Any]:
     return about
 
 
-def load_ensemble(folder: Path, model: Any = None, features: Any = None, device: str = "auto") -> tuple[Ensemble, Any]:
+def load_ensemble(
+    folder: Path, model: Any = None, features: Any = None, device: str = "auto", cache: Path | None = None
+) -> tuple[Ensemble, Any]:
     "The ensemble in `folder`, and its probes. `model` and `features` are the user's own code, if it had any."
     about = _about(folder)
     try:
         weights, classes, shape = folder / about["weights"], tuple(about["classes"]), about["image_shape"]
-        encoder = Encoder(_extractors(about["features"], features), shape and tuple(shape), device)
+        encoder = Encoder(_extractors(about["features"], features), shape and tuple(shape), device, cache)
         plain = {name: about[name] for name in PLAIN}
         recipe = Recipe(
             from_record(about["mechanism"]),

@@ -338,6 +338,20 @@ def test_only_slow_searches_show_progress(monkeypatch, mechanism, terminal, dela
     assert "certifying: 100%" in stderr.getvalue() if shown else stderr.getvalue() == ""
 
 
+@pytest.mark.parametrize(("shift", "expected"), [(0.5, 122), (1.0, 62)])
+def test_moved_records_follow_the_repaired_theorem(shift, expected):
+    mechanism = compose(DPSGD(sampling_rate=128 / 60_000, noise_multiplier=3.0, steps=3750, input_sigma=1.0), NOISE)
+    too_many = tradeoff(mechanism, moved=expected + 1, train_l2=shift, test_l2=0.25)
+    assert too_many(0.01) < 0.5
+    assert expected - 1 <= certified_radius(mechanism, 0.99, 0.01, train_l2=shift, test_l2=0.25) <= expected
+
+
+def test_the_optimal_test_counts_atoms():
+    from paper_repro.theory.duality import neyman_pearson
+
+    assert neyman_pearson(np.array([0.8, 0.2]), np.array([0.2, 0.8]), 0.85) == pytest.approx(0.4)
+
+
 def test_a_replacement_counts_twice():
     assert certified_radius(DPA(partitions=100), 1, 0) == 49
     assert certified_radius(DPA(partitions=100), 1, 0, train_l2=0.1) == 24

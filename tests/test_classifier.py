@@ -158,6 +158,7 @@ def test_columns_are_matched_by_name():
     frame = pd.DataFrame(X, columns=list("abcd"))
     classifier = CertifiedClassifier(DPA(partitions=5), 2).fit(frame, Y)
     assert np.array_equal(classifier.predict(frame[list("dcba")].assign(extra=1)), classifier.predict(frame))
+    assert classifier.certify(frame[7:9], Y[7:9]).index.tolist() == [7, 8]
     with pytest.raises(ValueError, match="'a' is missing"):
         classifier.predict(frame[list("bcd")])
 

@@ -34,7 +34,7 @@ CURVES = {
     "DPA": (["partitions", "frontier"], 0, "s"),
 }
 
-# %% ../../nbs/figures/07_frontier.ipynb #8b7244fb
+# %% ../../nbs/figures/07_frontier.ipynb #ad6aac48
 def _point(votes: Votes, method: str) -> dict[str, Any]:
     table = votes.certify()
     return {
@@ -64,14 +64,15 @@ def _curve(name: str, ensembles: list[Votes]) -> list[dict[str, Any]]:
 def frontier_figure(shelf: Shelf) -> Plot:
     "Median radius against clean accuracy, one curve for each method."
     samples = {dataset: shelf.all(f"{dataset}-frontier")[0] for dataset in DATASETS}
-    note = f"{samples['mnist'].settings['scale']} scale; {len(samples['mnist'].counts):,} {split_name(samples['mnist'])} points"
+    first = samples["mnist"]
+    note = f"{first.settings['scale']} scale; {len(first.counts):,} {split_name(first)} points"
     figure, axes = panels(2, (10, 4.2), "Median certified radius against poisoning", note)
     rows = []
     for ax, (dataset, sample) in zip(axes, samples.items()):
         series = []
         for name, (families, colour, marker) in CURVES.items():
             ensembles = list(_found(shelf, *(f"{dataset}-{family}" for family in families)))
-            check_together([sample, *ensembles], [samples["mnist"]])
+            check_together([sample, *ensembles], [first])
             series.append(
                 (
                     name,

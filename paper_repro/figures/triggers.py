@@ -14,7 +14,7 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 
-# %% ../../nbs/figures/07a_triggers.ipynb #75b8f5c8
+# %% ../../nbs/figures/07a_triggers.ipynb #5eadb091
 PANELS = {
     "The same partitions": [
         ("mnist-nested-dpa", "l2", 0.125, "nest, trigger 0.125", {"color": PALETTE[3], "ls": "--"}),
@@ -37,7 +37,8 @@ def triggers_figure(shelf: Shelf) -> Plot:
     found = {family: shelf.all(family)[-1] for curves in PANELS.values() for family, *_ in curves}
     check_together(list(found.values()))
     sample, rows = found["mnist-masked"], []
-    note = f"{sample.settings['scale']} scale; {len(sample.counts):,} {split_name(sample)} points; with noise, confidence 0.999 per point"
+    note = f"{sample.settings['scale']} scale; {len(sample.counts):,} {split_name(sample)} points"
+    note += "; with noise, confidence 0.999 per point"
     figure, axes = panels(3, (10, 3.9), f"Poison and a trigger on {dataset_name(sample)}", note)
     for ax, (title, curves) in zip(axes, PANELS.items()):
         lines = []

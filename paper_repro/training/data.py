@@ -26,13 +26,16 @@ from .photos import Photos, image_files, labelled_files, read_photo
 from .randomness import reseed, seeded
 from .tables import Table
 
-# %% ../../nbs/training/05_data.ipynb #25d7518d
+# %% ../../nbs/training/05_data.ipynb #0c7134e2
 def _from_list(items: list[Any]) -> Inputs:
     if not items:
         raise ValueError("there are no inputs")
     if any(isinstance(item, str) for item in items):
         if others := [i for i, item in enumerate(items) if not isinstance(item, str)]:
-            raise ValueError(f"input {others[0]} is {items[others[0]]!r} among texts; use '' for a missing text")
+            raise ValueError(
+                f"input {others[0]} is {items[others[0]]!r} among texts; use '' for a missing text, "
+                "and frame.iloc[[i]] for one row of a table"
+            )
         return Texts(list(map(str, items)))
     if all(isinstance(item, Path | Image.Image) for item in items):
         return Photos(items)
@@ -100,7 +103,7 @@ def _read_dataset(dataset: Any) -> tuple[Inputs, list[Any] | None]:
             )
     return x, y
 
-# %% ../../nbs/training/05_data.ipynb #7fd1b20a
+# %% ../../nbs/training/05_data.ipynb #8a57242a
 def class_names(classes: Any) -> tuple[Any, ...]:
     "The labels 0, 1, ... for a number of `classes`, or else the given ones."
     if classes is None:
@@ -124,7 +127,9 @@ def class_indices(labels: Any, classes: Sequence[Any]) -> np.ndarray:
     )
     position = {name: i for i, name in enumerate(classes)}
     if unknown := [label for label in distinct.tolist() if label not in position]:
-        raise ValueError(f"the label {unknown[0]!r} is not among the classes {list(classes[:12])}")
+        raise ValueError(
+            f"the label {unknown[0]!r} is not among the classes {list(classes[:12])}; list them all in classes="
+        )
     return np.array([position[label] for label in distinct.tolist()], np.int64)[codes]
 
 # %% ../../nbs/training/05_data.ipynb #03afd5aa

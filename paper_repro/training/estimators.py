@@ -78,7 +78,7 @@ def own_code(model: Any) -> list[Any]:
     "The classes and functions in `model` that come from none of `LIBRARIES`."
     return contents(model, lambda item: isinstance(item, type | FunctionType) and _package(item) not in LIBRARIES)
 
-# %% ../../nbs/training/13_estimators.ipynb #e13d989c
+# %% ../../nbs/training/13_estimators.ipynb #846e5051
 ROW_BY_ROW = {"lightgbm", "xgboost", "catboost", "imblearn"}
 
 
@@ -103,7 +103,10 @@ class _Fitted(Model):
             return np.concatenate([answer(x.rows(slice(i, i + 1))) for i in range(len(x))])
 
     def predict(self, x: Inputs) -> np.ndarray:
-        return class_indices(self._call("predict", x), self.classes)
+        try:
+            return class_indices(self._call("predict", x), self.classes)
+        except ValueError as error:
+            raise ValueError(f"a model, which has seen only its own few records, could not predict: {error}") from error
 
     def scores(self, x: Inputs) -> np.ndarray:
         graded = [name for name in ("decision_function", "predict_proba") if hasattr(self.model, name)]

@@ -95,7 +95,7 @@ def _votes(mechanism: Mechanism, models: int | None, draws: int | None) -> tuple
         raise ValueError(f"models has no effect under {mechanism.label}; leave it out")
     return census or wanted, 1
 
-# %% ../../nbs/training/18_recipes.ipynb #550bbe0d
+# %% ../../nbs/training/18_recipes.ipynb #8f8a6fc8
 @dataclass(frozen=True, eq=False)
 class Recipe:
     """How an ensemble is trained and asked. Make it with `make_recipe`.
@@ -167,6 +167,7 @@ class Recipe:
             "noisy_training": self.noisy_training,
             "seed": None if self.fresh else self.seed,
             "device": encoder.device,
+            "cache": encoder.cache,
         }
 
     def workers(self, wanted: int | None = None) -> int:
