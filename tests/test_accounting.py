@@ -346,6 +346,11 @@ def test_moved_records_follow_the_repaired_theorem(shift, expected):
     assert expected - 1 <= certified_radius(mechanism, 0.99, 0.01, train_l2=shift, test_l2=0.25) <= expected
 
 
+def test_changed_partitions_come_off_both_axes_of_the_tradeoff():
+    f = tradeoff(compose(DPA(partitions=50), NOISE), additions=10, test_l2=0.25)
+    assert f([0.4, 0.8]) == pytest.approx([0.8 * norm.cdf(-1), 0])
+
+
 def test_the_optimal_test_counts_atoms():
     from paper_repro.theory.duality import neyman_pearson
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from paper_repro import DPA, CertifiedClassifier, GaussianSmoothing, Neighbours, PatchMasking, compose, nest
+from paper_repro.theory.patches import masks
 from paper_repro.training.inputs import Arrays
 from paper_repro.training.search import whole_vectors
 
@@ -84,6 +85,16 @@ def test_no_patch_anywhere_changes_a_certified_prediction_even_with_poison(digit
     poison = patched[np.arange(radius) * 5 % 49]
     attacked = fitted(mechanism, np.vstack([x[9:], poison]), np.append(y[9:], [1 - label] * radius), image_size=size)
     assert radius >= 3 and set(attacked.predict(patched)) == {label}
+
+
+@pytest.mark.parametrize(
+    ("height", "width", "patch", "grid"), [(28, 28, 3, 9), (32, 32, 3, 4), (17, 40, 5, 6), (6, 9, 2, 12)]
+)
+def test_every_position_of_the_patch_lies_wholly_under_a_mask(height, width, patch, grid):
+    windows = np.lib.stride_tricks.sliding_window_view(
+        masks(height, width, patch, grid, np.arange(grid**2)), (patch, patch), (1, 2)
+    )
+    assert windows.all((3, 4)).any(0).all()
 
 
 def test_predict_runs_both_rounds_of_masking():

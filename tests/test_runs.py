@@ -177,7 +177,7 @@ def test_validation_votes_are_kept_apart(cli):
     for more in ([], ["--set", "validation=300"]):
         assert cli("run", "mnist-dpa-10", "--scale", "smoke", *more)[0] == 0
     sizes = [len(load_votes(f"runs/smoke/{name}mnist-dpa-10.npz").counts) for name in ("", "validation-300/")]
-    assert sizes == [297, 300]
+    assert sizes == [297, 300] and load_votes("runs/smoke/validation-300/mnist-dpa-10.npz").data["train_size"] == 1200
 
 
 def test_one_size_of_a_sweep_leaves_the_others_and_can_keep_its_weights(cli):

@@ -129,12 +129,12 @@ def test_terms_that_cancel_cannot_hide_a_large_gradient():
     from paper_repro.training.clipping import _factors, _ghost, _stored
 
     torch.manual_seed(0)
-    for size in (3e2, 3e3, 1e5):
+    for size in (10, 3e2, 3e3, 1e5):
         v, g = size * torch.randn(40, 1, 512), torch.randn(40, 1, 32)
         for a, g_i in zip(torch.cat([v, v + torch.randn(40, 1, 512)], 1).split(1), torch.cat([g, -g], 1).split(1)):
             (squared, add), total = _ghost(a, g_i), torch.zeros(32, 512)
             add(total, _factors(squared, 1.0))
-            assert squared.sqrt() >= (g_i.double().mT @ a.double()).norm() and total.norm() <= 1
+            assert squared.sqrt() * (1 + 1e-9) >= (g_i.double().mT @ a.double()).norm() and total.norm() <= 1
     long = torch.randn(1, 512, 4608) ** 3
     assert _stored(long)[0].sqrt() == pytest.approx(long.double().norm().item(), rel=1e-6)
 

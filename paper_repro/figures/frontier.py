@@ -34,7 +34,7 @@ CURVES = {
     "DPA": (["partitions", "frontier"], 0, "s"),
 }
 
-# %% ../../nbs/figures/07_frontier.ipynb #ad6aac48
+# %% ../../nbs/figures/07_frontier.ipynb #28cfb8d7
 def _point(votes: Votes, method: str) -> dict[str, Any]:
     table = votes.certify()
     return {
@@ -51,13 +51,13 @@ def _found(shelf: Shelf, *families: str) -> Iterator[Votes]:
 
 
 def _curve(name: str, ensembles: list[Votes]) -> list[dict[str, Any]]:
-    "One point for each of `ensembles`, by rising accuracy."
+    "One point for each of `ensembles`, in the order of their knob."
     plain = name == "k nearest, by half the lead"
-    points = (
+    ordered = sorted(ensembles, key=lambda votes: float(votes.settings.get("sweep") or votes.mechanism.census or 0))
+    return [
         _point(replace(votes, verdicts=None) if plain else votes, votes.mechanism.label + ", by half the lead" * plain)
-        for votes in ensembles
-    )
-    return sorted(points, key=lambda point: point["clean_accuracy"])
+        for votes in ordered
+    ]
 
 
 @mpl.rc_context(STYLE)
@@ -66,7 +66,7 @@ def frontier_figure(shelf: Shelf) -> Plot:
     samples = {dataset: shelf.all(f"{dataset}-frontier")[0] for dataset in DATASETS}
     first = samples["mnist"]
     note = f"{first.settings['scale']} scale; {len(first.counts):,} {split_name(first)} points"
-    figure, axes = panels(2, (10, 4.2), "Median certified radius against poisoning", note)
+    figure, axes = panels(2, (10, 5), "Median certified radius against poisoning", note)
     rows = []
     for ax, (dataset, sample) in zip(axes, samples.items()):
         series = []

@@ -14,7 +14,7 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 
-# %% ../../nbs/figures/07a_triggers.ipynb #5eadb091
+# %% ../../nbs/figures/07a_triggers.ipynb #5edb5dc0
 PANELS = {
     "The same partitions": [
         ("mnist-nested-dpa", "l2", 0.125, "nest, trigger 0.125", {"color": PALETTE[3], "ls": "--"}),
@@ -45,14 +45,7 @@ def triggers_figure(shelf: Shelf) -> Plot:
         for family, trigger, size, name, style in curves:
             votes = found[family]
             table = votes.certify(**{f"test_{trigger}": size})
-            lines.append(
-                Line(
-                    name,
-                    table["radius"],
-                    table["correct"],
-                    {"linestyle": style.get("ls", "-"), "color": style["color"]},
-                )
-            )
+            lines.append(Line(name, table["radius"], table["correct"], {"linestyle": style.get("ls", "-"), "color": style["color"]}))
             rows.append({
                 "dataset": dataset_name(votes), "method": votes.mechanism.label, "trigger": trigger, "size": size,
                 "clean_accuracy": votes.accuracy(),
