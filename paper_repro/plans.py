@@ -18,8 +18,8 @@ from .theory import planning
 if TYPE_CHECKING:
     from paper_repro.classifier import CertifiedClassifier
 
-# %% ../nbs/classifier/04_plans.ipynb #ba24d79c
-PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 2e-5, 8e-10, 4e-9  # seconds, for one DP-SGD head
+# %% ../nbs/classifier/04_plans.ipynb #aa954a95
+PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 4e-5, 1.7e-9, 6e-9  # seconds, for one DP-SGD head
 PER_RECORD, PER_RECORD_NUMBER, PER_RIDGE_PRODUCT = 5e-6, 2e-8, 5e-11  # seconds, to hash, sort and solve
 
 

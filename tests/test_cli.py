@@ -243,6 +243,11 @@ def test_training_without_torch_says_what_to_install():
     assert result.returncode == 1 and "paper_repro[train]" in result.stderr and len(result.stderr.splitlines()) == 1
 
 
+def test_nested_votes_open_in_a_process_that_has_imported_nothing():
+    result = in_fresh_process("sys.exit(main())", "certify", "mnist-masked", "--test-patch", 3)
+    assert (result.returncode, result.stderr, len(result.stdout.splitlines())) == (0, "", 501)
+
+
 def test_the_readme_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (SHIPPED / "README.md").read_text("utf-8"), re.DOTALL)

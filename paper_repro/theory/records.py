@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['to_record', 'from_record', 'from_text']
 
-# %% ../../nbs/interface/06_records.ipynb #81791476
+# %% ../../nbs/interface/06_records.ipynb #925801e3
 import ast
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import paper_repro
 from ..common.checks import unknown
 from .mechanisms import Mechanism, compose
 
-# %% ../../nbs/interface/06_records.ipynb #49afa44d
+# %% ../../nbs/interface/06_records.ipynb #a597f6ce
 def _name(kind: type) -> str:
     shadows = kind.__name__ in dir(paper_repro) and not kind.__module__.startswith("paper_repro.")
     return f"{kind.__module__}.{kind.__name__}" if shadows else kind.__name__
@@ -31,10 +32,12 @@ def _descendants(base: type[Mechanism]) -> Iterator[type[Mechanism]]:
 
 def _kind(name: str) -> type[Mechanism]:
     "The class that is stored as `name`."
-    getattr(paper_repro, name, None)  # imports it, if it is ours
+    for home in paper_repro._HOMES:
+        if home.startswith("theory."):
+            import_module(f"paper_repro.{home}")
     known = {_name(kind): kind for kind in _descendants(Mechanism)}
     if name not in known:
-        raise ValueError(f"{unknown('mechanism', name, [*known, *dir(paper_repro)])} If it is yours, import it first")
+        raise ValueError(f"{unknown('mechanism', name, known)} (if it is yours, import it first)")
     return known[name]
 
 # %% ../../nbs/interface/06_records.ipynb #9261eecd

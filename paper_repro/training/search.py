@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['stretch', 'whole_vectors', 'Index', 'NeighbourIndex']
 
-# %% ../../nbs/training/25_search.ipynb #f10a5b20
+# %% ../../nbs/training/25_search.ipynb #ef637187
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from .inputs import Inputs
 from .learners import Learner, State, Task, Voters, unit_length
 from .randomness import one_thread
 
-# %% ../../nbs/training/25_search.ipynb #fee41af8
+# %% ../../nbs/training/25_search.ipynb #923134a4
 def stretch(width: int) -> float:
     "The length at which a vector of this `width` stays within 4096 after rounding."
     return 4095 - width**0.5 / 2
@@ -28,12 +29,15 @@ def stretch(width: int) -> float:
 
 def whole_vectors(x: Inputs) -> np.ndarray:
     "The direction of each input, as int16."
-    parts = (x.rows(slice(start, start + 256)).numbers() for start in range(0, len(x), 256))
-    return np.concatenate(
-        [np.rint(unit_length(part.reshape(len(part), -1)) * stretch(x.width)).astype(np.int16) for part in parts]
-    )
 
-# %% ../../nbs/training/25_search.ipynb #29cff492
+    def part(start: int) -> np.ndarray:
+        rows = x.rows(slice(start, start + 128)).numbers().reshape(-1, x.width)
+        return np.rint(unit_length(rows) * stretch(x.width)).astype(np.int16)
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return np.concatenate(list(pool.map(part, range(0, len(x), 128))))
+
+# %% ../../nbs/training/25_search.ipynb #5224c824
 @dataclass(frozen=True, eq=False)
 class Index(Voters):
     "The `vectors` of the training records, sorted by class, and the number of records in each class."
@@ -46,8 +50,10 @@ class Index(Voters):
         return 1
 
     @cached_property
-    def _matrix(self) -> np.ndarray:
-        return self.vectors.astype(np.float32).T
+    def _matrix(self) -> tuple[np.ndarray, np.ndarray]:
+        "The features that any record uses, and the records on those. The others add nothing to a product."
+        used = self.vectors.any(0)
+        return used, self.vectors.compress(used, 1).astype(np.float32).T
 
     def _within(self, products: np.ndarray, similarity: float) -> tuple[np.ndarray, np.ndarray]:
         least = np.float32(np.ceil(similarity * stretch(self.vectors.shape[1]) ** 2))
@@ -58,28 +64,33 @@ class Index(Voters):
 
     def _nearest(self, products: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         bits = (len(self.sizes) - 1).bit_length()
-        keys: np.ndarray = products.astype(np.int32 if bits < 7 else np.int64)
-        keys *= -(2**bits)
-        keys += np.repeat(np.arange(len(self.sizes), dtype=keys.dtype), self.sizes)
-        if 2 * k < keys.shape[1]:
-            keys.partition(2 * k)
-        labels = np.sort(keys[:, : 2 * k]) & 2**bits - 1
+        everyone = np.repeat(np.arange(len(self.sizes), dtype=np.int32 if bits < 7 else np.int64), self.sizes)
+
+        def nearest(row: np.ndarray) -> np.ndarray:
+            keys = everyone - (row.astype(everyone.dtype) << bits)
+            if 2 * k < len(keys):
+                keys.partition(2 * k)
+            return np.sort(keys[: 2 * k]) & 2**bits - 1
+
+        labels = np.stack(list(map(nearest, products)))
         near = np.stack([np.bincount(row[:k], minlength=len(self.sizes)) for row in labels])
         counts = self.rule.votes(near, self.sizes)
         return counts, window_radius(labels, counts.argmax(1), k, self.sizes * self.rule.dissent)
 
     def tally(self, x: Inputs, classes: int) -> tuple[np.ndarray, np.ndarray]:
-        def block(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def block(points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
             products = points.astype(np.float32) @ matrix
-            return (
-                self._nearest(products, self.rule.k)
-                if self.rule.k
-                else self._within(products, self.rule.similarity or 0)
-            )
+            few = np.array_split(products, -(-len(points) // 16))  # so that the passes over them stay in the cache
+            return [
+                self._nearest(rows, self.rule.k) if self.rule.k else self._within(rows, self.rule.similarity or 0)
+                for rows in few
+            ]
 
-        points, matrix, step = whole_vectors(x), self._matrix, max(2**24 // len(self.vectors), 1)
-        with one_thread(), ThreadPoolExecutor(cpu_count()) as pool:
-            counts, radii = zip(*pool.map(block, np.array_split(points, -(-len(points) // step))))
+        (used, matrix), cores = self._matrix, cpu_count()
+        points, step = whole_vectors(x).compress(used, 1), max(2**27 // cores // len(self.vectors), 1)
+        blocks = np.array_split(points, min(cores * -(-len(points) // (cores * step)), len(points)))
+        with one_thread(), ThreadPoolExecutor(cores) as pool:
+            counts, radii = zip(*chain.from_iterable(pool.map(block, blocks)))
         return np.concatenate(counts), np.concatenate(radii)
 
     def state(self) -> State:
