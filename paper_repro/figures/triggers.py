@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['PANELS', 'REPORTED_RADIUS', 'triggers_figure']
 
-# %% ../../nbs/figures/07a_triggers.ipynb #49713945
+# %% ../../nbs/figures/07a_triggers.ipynb #d55c0688
+from typing import Any
+
 import matplotlib as mpl
 import pandas as pd
 
@@ -14,8 +16,8 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 
-# %% ../../nbs/figures/07a_triggers.ipynb #5edb5dc0
-PANELS = {
+# %% ../../nbs/figures/07a_triggers.ipynb #5048f172
+PANELS: dict[str, list[tuple[str, str, float, str, dict[str, Any]]]] = {
     "The same partitions": [
         ("mnist-nested-dpa", "l2", 0.125, "nest, trigger 0.125", {"color": PALETTE[3], "ls": "--"}),
         ("mnist-nested-dpa", "l2", 0.25, "nest, trigger 0.25", {"color": PALETTE[3]}),
@@ -45,7 +47,14 @@ def triggers_figure(shelf: Shelf) -> Plot:
         for family, trigger, size, name, style in curves:
             votes = found[family]
             table = votes.certify(**{f"test_{trigger}": size})
-            lines.append(Line(name, table["radius"], table["correct"], {"linestyle": style.get("ls", "-"), "color": style["color"]}))
+            lines.append(
+                Line(
+                    name,
+                    table["radius"],
+                    table["correct"],
+                    {"linestyle": style.get("ls", "-"), "color": style["color"]},
+                )
+            )
             rows.append({
                 "dataset": dataset_name(votes), "method": votes.mechanism.label, "trigger": trigger, "size": size,
                 "clean_accuracy": votes.accuracy(),

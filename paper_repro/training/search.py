@@ -37,7 +37,7 @@ def whole_vectors(x: Inputs) -> np.ndarray:
     with ThreadPoolExecutor(cpu_count()) as pool:
         return np.concatenate(list(pool.map(part, range(0, len(x), 128))))
 
-# %% ../../nbs/training/25_search.ipynb #5224c824
+# %% ../../nbs/training/25_search.ipynb #37da1abe
 @dataclass(frozen=True, eq=False)
 class Index(Voters):
     "The `vectors` of the training records, sorted by class, and the number of records in each class."
@@ -52,7 +52,7 @@ class Index(Voters):
     @cached_property
     def _matrix(self) -> tuple[np.ndarray, np.ndarray]:
         "The features that any record uses, and the records on those. The others add nothing to a product."
-        used = self.vectors.any(0)
+        used = np.asarray(self.vectors.any(0))
         return used, self.vectors.compress(used, 1).astype(np.float32).T
 
     def _within(self, products: np.ndarray, similarity: float) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +67,7 @@ class Index(Voters):
         everyone = np.repeat(np.arange(len(self.sizes), dtype=np.int32 if bits < 7 else np.int64), self.sizes)
 
         def nearest(row: np.ndarray) -> np.ndarray:
-            keys = everyone - (row.astype(everyone.dtype) << bits)
+            keys = everyone - np.left_shift(row.astype(everyone.dtype), bits)
             if 2 * k < len(keys):
                 keys.partition(2 * k)
             return np.sort(keys[: 2 * k]) & 2**bits - 1
