@@ -72,10 +72,10 @@ def test_similarities_are_exact_in_float32():
 
 
 @pytest.mark.parametrize("inner", [Neighbours(k=40), DPA(partitions=15)], ids=repr)
-@pytest.mark.parametrize("size", [None, 5])
+@pytest.mark.parametrize("size", [None, 11])
 def test_no_patch_anywhere_changes_a_certified_prediction_even_with_poison(digits, inner, size):
     x, y = (array[digits[1] < 2] for array in digits)
-    mechanism = nest(inner, PatchMasking(patch=2, grid=4 if size is None else 3))
+    mechanism = nest(inner, PatchMasking(patch=2, grid=4))
     clean = fitted(mechanism, x[9:], y[9:], image_size=size).certify(x[:9], test_patch=2)
     point = clean.radius.idxmax()
     radius, label = clean.radius[point], clean.prediction[point]

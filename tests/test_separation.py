@@ -293,8 +293,8 @@ def test_a_test_point_does_not_depend_on_the_others(model):
         (DPSGD(sampling_rate=0.2, noise_multiplier=1, steps=10), {"models": 8}),
         (DPSGD(sampling_rate=0.2, noise_multiplier=1, steps=10, input_sigma=0.1), {"models": 8}),
         (
-            DPSGD(sampling_rate=0.2, noise_multiplier=1, steps=4),
-            {"models": 6, "model": PrivateNetwork(stacked(), 3.0, 18)},
+            DPSGD(sampling_rate=0.2, noise_multiplier=1, steps=12),
+            {"models": 6, "model": PrivateNetwork(stacked(), 0.2, 18)},
         ),
         (Neighbours(k=7), {}),
     ],
