@@ -30,9 +30,9 @@ def features(records, width):
     return x / np.linalg.norm(x, axis=1, keepdims=True), y
 
 
-def ours(x, y, steps, models, device="cpu"):
+def ours(x, y, steps, models):
     mechanism = DPSGD(sampling_rate=BATCH / len(x), noise_multiplier=SIGMA, steps=steps)
-    options = {"model": LinearHead(centring_steps=0), "models": models, "device": device, "progress": False}
+    options = {"model": LinearHead(centring_steps=0), "models": models, "progress": False}
     start = time.perf_counter()
     train_and_vote((x, y), x[:10], classes=CLASSES, mechanism=mechanism, **options)
     return (time.perf_counter() - start) / models

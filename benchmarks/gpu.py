@@ -6,7 +6,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import ensemble
 import multiplicity
 import torch
 
@@ -20,9 +19,7 @@ def main():
     warnings.simplefilter("ignore")
     command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", Path(__file__).parents[1] / "tests"]
     tests = subprocess.run(command, capture_output=True, text=True)
-    records, steps, views = (2000, 20, 2) if rehearse else (60_000, 3750, 50)
-    head = ensemble.ours(*ensemble.features(records, 512), steps, 16, "cpu" if rehearse else "cuda")
-    rows = [f"| One DP-SGD head, {records:,} records, {steps:,} steps | {head:.3f} s | |"]
+    views, rows = 2 if rehearse else 50, []
     for count, ours, theirs in ((1, 4, 4), (views, 2, 1)) if rehearse else ((1, 64, 64), (views, 16, 8)):
         seconds, peers = multiplicity.compare(count, ours, theirs, 1 if rehearse else 3)
         peer = min(peers, key=peers.get)

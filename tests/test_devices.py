@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from paper_repro import DPA, DPSGD, CertifiedClassifier, GaussianSmoothing, Neighbours, compose
-from paper_repro.training import heads, independence, networks
+from paper_repro.training import independence, networks
 from paper_repro.training.backbones import DinoFeatures, ResNetFeatures, resnet18
 from paper_repro.training.features import Cosines, Strokes
 from paper_repro.training.networks import PartitionNetwork, PrivateNetwork
@@ -46,7 +46,7 @@ def device(request, monkeypatch):
             pytest.skip("no GPU")
         yield "cuda"
         return
-    for module in (heads, independence, networks):
+    for module in (independence, networks):
         monkeypatch.setattr(
             module, "choose_device", lambda name="auto": torch.device("cpu" if name == "cpu" else "meta")
         )

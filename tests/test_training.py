@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from paper_repro.training.learners import Task
 from paper_repro.training.networks import PrivateNetwork, augment
 from paper_repro.training.randomness import one_thread
 from paper_repro.training.recipes import make_recipe
+from paper_repro.training.search import whole_vectors
 
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -96,37 +98,36 @@ def test_a_network_with_noise_and_views_keeps_the_same_bound(digits):
 
 def test_the_centring_steps_are_clipped_and_counted(digits, monkeypatch):
     x, y = 1000 * digits[0][:1].reshape(1, -1), digits[1][:1]
-    noise = torch.zeros(1, 10, 65)
-    noise[0, 0, -1] = 100  # a known count, so that the released sum can be read back
-    table = heads._Table([Task(Arrays(x), y, CLASSES)], CPU)
-    centre = LinearHead(clip_norm=0.5)._centre(table, iter([(torch.tensor([[0, -1]]), noise)]))
-    assert 0.49 < (centre.norm() * (100 + 0.5 / 2**0.5)) * 2**0.5 <= 0.5
+    noise = np.zeros((10, 65))
+    noise[0, -1] = 100  # a known count, so that the released sum can be read back
+    centre = heads._centre(whole_vectors(Arrays(x)), iter([(np.array([0]), noise)]), 0.5)
+    assert 0.49 < np.linalg.norm(centre) * (100 + 0.5 / 2**0.5) * 2**0.5 <= 0.5
 
-    drawn, real = [], heads._batches
-    monkeypatch.setattr(heads, "_batches", lambda *args: (drawn.append(1) or batch for batch in real(*args)))
+    drawn, real = [], heads._draws
+    monkeypatch.setattr(heads, "_draws", lambda *args: (drawn.append(1) or batch for batch in real(*args)))
     weights(LinearHead(centring_steps=7), x, y, DPSGD(sampling_rate=0.5, noise_multiplier=1, steps=50))
     assert len(drawn) == 50
 
 
 def test_the_centre_has_all_its_noise(digits, monkeypatch):
     """400 equal records in 4 full batches: both the sum and the count are known."""
-    centres, real = [], LinearHead._centre
-    monkeypatch.setattr(LinearHead, "_centre", lambda *args: centres.append(real(*args)) or centres[-1])
+    centres, real = [], heads._centre
+    monkeypatch.setattr(heads, "_centre", lambda *args: centres.append(real(*args)) or centres[-1])
     x, mechanism = np.tile(np.eye(1, 64), (400, 1)), DPSGD(sampling_rate=1, noise_multiplier=3, steps=20)
     weights(LinearHead(clip_norm=0.5), x, np.zeros(400, int), mechanism, models=range(8))
-    assert centres[0][..., 1:].std() == pytest.approx(3 * 4**0.5 / (4 * 400 / 2**0.5), rel=0.1)
+    assert np.std(np.array(centres)[:, 1:]) == pytest.approx(3 * 4**0.5 / (4 * 400 / 2**0.5), rel=0.1)
 
 
 def test_models_share_neither_batches_nor_noise_and_no_batch_is_cut(digits):
     tasks = [Task(Arrays(digits[0][:1500]), digits[1][:1500], CLASSES, index=model) for model in range(4)]
-    batches = heads._batches(tasks, 0.1, (10, 65), 1.0, CPU)
-    drawn = [(chosen.clone(), noise.clone()) for _, (chosen, noise) in zip(range(10 * BLOCK), batches)]
-    sizes = torch.stack([(chosen >= 0).sum(1) for chosen, _ in drawn]).float()
+    drawn = [[(batch, noise.copy()) for batch, noise in islice(heads._draws(t, 0.1, 1.0), 10 * BLOCK)] for t in tasks]
+    sizes = np.array([[len(batch) for batch, _ in steps] for steps in drawn])
     assert sizes.mean() == pytest.approx(150, rel=0.01) and sizes.var() == pytest.approx(135, rel=0.15)
-    assert (sizes.T.corrcoef() - torch.eye(4)).abs().max() < 0.2
-    assert len({tuple(chosen[0][:5].tolist()) for chosen, _ in drawn}) == len(drawn)
-    noise = torch.cat([noise.flatten(1) for _, noise in drawn], 1)
-    assert (noise.cov() - torch.eye(4)).abs().max() < 0.02
+    assert np.abs(np.corrcoef(sizes) - np.eye(4)).max() < 0.2
+    for part in (0, 1):
+        assert len({step[part].tobytes() for step in drawn[0]}) == 10 * BLOCK
+    noise = np.array([[noise for _, noise in steps] for steps in drawn]).reshape(4, -1)
+    assert np.abs(np.cov(noise) - np.eye(4)).max() < 0.02
 
 
 def test_a_network_gets_one_fresh_poisson_batch_for_each_step(digits, monkeypatch):

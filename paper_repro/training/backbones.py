@@ -117,7 +117,7 @@ class ResNetFeatures:
                 parts.append(normalize(adaptive_avg_pool2d(x.float(), self.grid).flatten(1).sqrt()) / 2**index)
         return normalize(torch.cat(parts, 1))
 
-# %% ../../nbs/training/09_backbones.ipynb #ac5f16dd
+# %% ../../nbs/training/09_backbones.ipynb #ce8559e4
 @cache
 def _dino(pretrained: bool, image_size: int, precision: str, device: torch.device) -> nn.Module:
     return _create(DINO, pretrained, img_size=image_size).to(device, _dtype(precision))
@@ -129,6 +129,7 @@ class DinoFeatures:
 
     patches: int = 8
     blur: float = 0.0
+    denoise: float = 0.0
     precision: str = "float32"
     pretrained: bool = True
     costly: ClassVar[bool] = True

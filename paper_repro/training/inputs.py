@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
-# %% ../../nbs/training/02_inputs.ipynb #0c020948
+# %% ../../nbs/training/02_inputs.ipynb #f7213eca
 Rows = np.ndarray | slice
 CHUNK = 2**24  # numbers that are worked on at a time
 
@@ -65,7 +65,9 @@ class Inputs:
         return (slice(start, start + step) for start in range(0, len(self), step))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_prepared", "cells")}
+        "Prepared arrays travel along, so that workers share them and need not prepare them again."
+        arrays = {key: value for key, value in vars(self).get("_prepared", {}).items() if isinstance(value, np.ndarray)}
+        return {**{name: value for name, value in vars(self).items() if name != "cells"}, "_prepared": arrays}
 
     def prepared(self, prepare: Callable[["Inputs"], Any]) -> Any:
         "`prepare(self)`, computed once. For our own voters, which only read it."

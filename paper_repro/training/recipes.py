@@ -26,16 +26,16 @@ from .photos import PHOTO_SHAPE, Photos
 from .randomness import SEED_BITS, fresh_seed
 from .tables import Table, check_spelt_columns
 
-# %% ../../nbs/training/18_recipes.ipynb #7243ac66
+# %% ../../nbs/training/18_recipes.ipynb #3e2c6bb3
 WITHOUT_TORCH = {
     "RidgeHead": "partitions",
     "TableHead": "partitions",
     "Estimator": "estimators",
+    "LinearHead": "heads",
     "NeighbourIndex": "search",
     "SentenceFeatures": "sentences",
 }
 WITH_TORCH = {
-    "LinearHead": "heads",
     "PrivateNetwork": "networks",
     "PartitionNetwork": "networks",
     "Strokes": "features",
