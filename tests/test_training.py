@@ -83,7 +83,7 @@ class TestDPSGD:
         assert trained.std() == pytest.approx(3 * 0.5 * 100**0.5 / 10, rel=0.08)
 
     def test_the_default_rate_falls_as_the_noise_grows(self, learner, device, digits):
-        loud = (DPSGD(sampling_rate=1e-12, noise_multiplier=sigma, steps=40) for sigma in (30, 300))
+        loud = (DPSGD(sampling_rate=1e-12, noise_multiplier=sigma, steps=400, batch_size=400) for sigma in (10, 100))
         drifts = [weights(replace(learner, learning_rate=None), *digits, mechanism, device).std() for mechanism in loud]
         assert drifts[0] == pytest.approx(drifts[1], rel=0.25)
 

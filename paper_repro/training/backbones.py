@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESNET', 'DINO', 'REVISIONS', 'Prepare', 'resnet18', 'ResNetFeatures', 'DinoFeatures']
 
-# %% ../../nbs/training/09_backbones.ipynb #92e86b4a
+# %% ../../nbs/training/09_backbones.ipynb #a005b660
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +18,11 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate, normalize
 from torch.nn.utils import fuse_conv_bn_eval
 
 from ..common.checks import number, store, whole
+from .denoising import denoised
 from .features import blurred
 from .randomness import seeded
 
-# %% ../../nbs/training/09_backbones.ipynb #671a6eec
+# %% ../../nbs/training/09_backbones.ipynb #666aca8b
 RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
 REVISIONS = {RESNET: "bbd144b3e5565108aad885f145491d11bc6ce807", DINO: "4610ca143709d58a633b6397a74412c2c3842454"}
 
@@ -40,15 +41,17 @@ class Prepare(nn.Module):
 
     image_size: int = 0
     blur: float = 0.0
+    denoise: float = 0.0
     separate: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__init__()
         whole("image_size", self.image_size, 0, 1024)
         number("blur", self.blur)
+        number("denoise", self.denoise)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = blurred(images, self.blur)
+        images = denoised(blurred(images, self.blur), self.denoise)
         images = interpolate(images, self.image_size, mode="bicubic") if self.image_size else images
         mean, deviation = images.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
         return ((images - mean) / deviation).contiguous(memory_format=torch.channels_last)
@@ -117,7 +120,7 @@ class ResNetFeatures:
                 parts.append(normalize(adaptive_avg_pool2d(x.float(), self.grid).flatten(1).sqrt()) / 2**index)
         return normalize(torch.cat(parts, 1))
 
-# %% ../../nbs/training/09_backbones.ipynb #ce8559e4
+# %% ../../nbs/training/09_backbones.ipynb #31f8bbfe
 @cache
 def _dino(pretrained: bool, image_size: int, precision: str, device: torch.device) -> nn.Module:
     return _create(DINO, pretrained, img_size=image_size).to(device, _dtype(precision))
@@ -137,10 +140,10 @@ class DinoFeatures:
     batch: ClassVar[int] = 8
 
     def __post_init__(self) -> None:
-        Prepare(14 * whole("patches", self.patches, 1, 64), self.blur)
+        Prepare(14 * whole("patches", self.patches, 1, 64), self.blur, self.denoise)
         _dtype(self.precision)
 
     def __call__(self, images: Tensor) -> Tensor:
         size = 14 * self.patches
-        x = Prepare(size, self.blur)(images).to(_dtype(self.precision))
+        x = Prepare(size, self.blur, self.denoise)(images).to(_dtype(self.precision))
         return normalize(_dino(self.pretrained, size, self.precision, images.device)(x).float())

@@ -55,12 +55,20 @@ def noise_source(rng: np.random.Generator, device: Any) -> Callable[[Any, float]
     generator = torch.Generator(device).manual_seed(int(child.integers(2**63)))
     return lambda out, deviation: out.normal_(0, deviation, generator=generator)
 
-# %% ../../nbs/training/14_batches.ipynb #ef987181
+# %% ../../nbs/training/14_batches.ipynb #704da575
 def step_size(
-    mechanism: DPSGD, learning_rate: float | None, batch_size: float | None, clip: float, drift: float, stride: float
+    mechanism: DPSGD,
+    learning_rate: float | None,
+    batch_size: float | None,
+    clip: float,
+    *,
+    drift: float,
+    stride: float,
+    reach: float = 0.0,
 ) -> float:
     "What multiplies the noisy sum of clipped gradients. `None` leaves a value to the mechanism."
-    divisor = batch_size or mechanism.batch_size
+    divisor, steps = batch_size or mechanism.batch_size, mechanism.steps
     if learning_rate is not None:
         return learning_rate / divisor
-    return 1 / (clip * (mechanism.noise_multiplier * mechanism.steps**0.5 / drift + divisor / stride))
+    for_noise = mechanism.noise_multiplier * steps**0.5 / (divisor * drift)
+    return 1 / (clip * divisor * (min(for_noise, steps / reach if reach else np.inf) + 1 / stride))

@@ -51,7 +51,7 @@ def _centre(rows: np.ndarray, draws: Draws, clip: float) -> np.ndarray:
         total += share * np.append(rows[batch].sum(0) / unit, len(batch)) + noise[0]
     return total[:-1] / max(total[-1], np.linalg.norm(total[:-1]), 1e-12)
 
-# %% ../../nbs/training/15_heads.ipynb #363fef58
+# %% ../../nbs/training/15_heads.ipynb #bae1cacb
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(Learner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -78,7 +78,9 @@ class LinearHead(Learner):
         "One model's weight and bias at each stop, with the centre and the scale folded in."
         mechanism, scale, clip = stops[-1], self.feature_scale, self.clip_norm
         rows, labels = task.x.prepared(whole_vectors), np.array(task.y, np.int64)
-        rate = step_size(mechanism, self.learning_rate, self.batch_size, clip, drift=2.8 / scale, stride=8 / scale)
+        rate = step_size(
+            mechanism, self.learning_rate, self.batch_size, clip, drift=2.8 / scale, stride=8 / scale, reach=200 / scale
+        )
         draws = _draws(task, mechanism.sampling_rate, mechanism.noise_multiplier * clip)
         centring = min(self.centring_steps, stops[0].steps // 5)
         centre = _centre(rows, islice(draws, centring), clip)
