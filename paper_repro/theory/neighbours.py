@@ -37,12 +37,12 @@ def window_radius(labels: np.ndarray, top: np.ndarray, k: int, sizes: np.ndarray
     left, right = (lead[:, np.minimum(j, labels.shape[1])] for j in (k - budget, k + budget))
     return (np.minimum.accumulate(np.minimum(left, right), 1) > budget).sum(1) - 1
 
-# %% ../../nbs/beyond/01_neighbours.ipynb #2f4cf6ba
+# %% ../../nbs/beyond/01_neighbours.ipynb #80ad961e
 def in_moves(radius: np.ndarray, threat: Threat) -> np.ndarray:
     "`radius`, capped, and counted in moved records if `threat` asks for that. Each move is a removal and an addition."
     return np.minimum(radius // 2 if threat.train_l2 else radius, MAX_RADIUS)
 
-
+# %% ../../nbs/beyond/01_neighbours.ipynb #512c651a
 @dataclass(frozen=True, kw_only=True)
 class Neighbours(TrainingMechanism):
     """Training records vote for their labels: the `k` nearest, or those whose cosine `similarity` reaches a threshold.

@@ -77,7 +77,7 @@ class Nested(Mechanism):
     def label(self) -> str:
         return f"{self.inner.label}, inside {self.outer.label}"
 
-# %% ../../nbs/beyond/02_nesting.ipynb #9d2371b2
+# %% ../../nbs/beyond/02_nesting.ipynb #3d3f747a
 def noisy_copies(noise: Smoothing, point: np.ndarray, rng: np.random.Generator, count: int) -> Iterator[np.ndarray]:
     "`count` copies of `point` with independent noise, in blocks of about a million numbers."
     step = max(2**20 // point.size, 1)
@@ -107,7 +107,7 @@ class SmoothedVote(Nested):
     def noises(self) -> tuple[Smoothing, ...]:
         return (self.outer,)
 
-
+# %% ../../nbs/beyond/02_nesting.ipynb #6168943a
 def nest(inner: Mechanism, outer: Mechanism) -> Mechanism:
     """Let the whole `inner` ensemble vote on each noisy or masked view of an input, against poison and a trigger.
 

@@ -28,7 +28,7 @@ from paper_repro.theory.mechanisms import (
 )
 from .radius import certified_radius, last_holding, withstands
 
-# %% ../../nbs/guide/03_planning.ipynb #4ce5c0cb
+# %% ../../nbs/guide/03_planning.ipynb #cb79193a
 @dataclass(frozen=True)
 class Option:
     "One way to meet a wish. Where there is none, `mechanism` is `None` and `text` says why."
@@ -52,7 +52,7 @@ class Plan:
     def __str__(self) -> str:
         return f"{self.wish}\nDP-SGD: {self.dpsgd.text}\nDPA: {self.dpa.text}"
 
-
+# %% ../../nbs/guide/03_planning.ipynb #0b632ce1
 @dataclass(frozen=True)
 class _Wish:
     records: int
@@ -129,7 +129,7 @@ def _plan_dpa(wish: _Wish, votes: int) -> Option:
         partitions += 1 + partitions // 1000
     return Option(f"not possible. It needs over {most:,} partitions, each with less than one record per class.")
 
-# %% ../../nbs/guide/03_planning.ipynb #19a15592
+# %% ../../nbs/guide/03_planning.ipynb #0da2fbaa
 def _drowning(noise: GaussianSmoothing) -> str:
     "A caution about noise whose deviation is above half the range of a pixel."
     if noise.sigma <= 0.5:
@@ -140,7 +140,7 @@ def _drowning(noise: GaussianSmoothing) -> str:
         "or nest PatchMasking for a patch."
     )
 
-
+# %% ../../nbs/guide/03_planning.ipynb #6da9cfc9
 def plan(
     *,
     dataset_size: int,

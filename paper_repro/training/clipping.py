@@ -21,7 +21,7 @@ from torch.nn.functional import cross_entropy, pad
 from .encoders import slotted
 from .independence import freeze, known_separate, succeeds
 
-# %% ../../nbs/training/16_clipping.ipynb #075f24f4
+# %% ../../nbs/training/16_clipping.ipynb #20e12377
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     "The parameters that training updates."
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -45,7 +45,7 @@ def _factors(squared: Tensor, clip: float) -> Tensor:
     "What scales each record's gradient to at most `clip`; 0 where it overflowed."
     return torch.where(squared < 1e36, clip / (squared.sqrt() * (1 + 4e-6)).clamp_min(clip), 0).float()
 
-
+# %% ../../nbs/training/16_clipping.ipynb #163f34b3
 def _add_clipped(gradients: list[Tensor], clip: float, sums: list[Tensor]) -> None:
     "Add per-record `gradients`, one tensor for each parameter, to `sums`."
     factors = _factors(torch.stack([_squared_norms(gradient) for gradient in gradients]).sum(0), clip)
@@ -74,7 +74,7 @@ def add_by_vmap(model: nn.Module, views: Tensor, labels: Tensor, clip: float, su
     gradients = torch.func.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")(weights, views, labels)
     _add_clipped(list(gradients.values()), clip, sums)
 
-# %% ../../nbs/training/16_clipping.ipynb #cfd8736a
+# %% ../../nbs/training/16_clipping.ipynb #385803f0
 def _places(layer: nn.Module, inputs: Tensor, gradient: Tensor, records: int) -> tuple[Tensor, Tensor]:
     "Input patches and output gradients in float32, each (records, places, width)."
     inputs, gradient = inputs.float(), gradient.float()
@@ -104,7 +104,7 @@ def _stored(gradients: Tensor) -> tuple[Tensor, Adder]:
 
     return _squared_norms(gradients), add
 
-
+# %% ../../nbs/training/16_clipping.ipynb #dbf89bd0
 def _ghost(a: Tensor, g: Tensor) -> tuple[Tensor, Adder]:
     "The same without forming the gradients. A norm whose terms cancel is overstated."
     a64, g64 = a.double(), g.double()
@@ -152,7 +152,7 @@ def add_by_layer(model: nn.Module, views: Tensor, labels: Tensor, clip: float, s
     for total, (_, add) in zip(sums, ours):
         add(total, factors)
 
-# %% ../../nbs/training/16_clipping.ipynb #a280259e
+# %% ../../nbs/training/16_clipping.ipynb #46d23ebc
 def _plain(layer: nn.Module) -> bool:
     if type(layer) is nn.Conv2d:
         simple = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
@@ -163,7 +163,7 @@ def _plain(layer: nn.Module) -> bool:
 VMAP_WEIGHTS = 2**25  # per-record gradient entries held at once
 PADDING = -100  # the label that `cross_entropy` ignores
 
-
+# %% ../../nbs/training/16_clipping.ipynb #2ad6debf
 @dataclass(eq=False)
 class Clipper:
     """Sums of clipped per-record gradients for `model`, whose inputs have this `shape`.

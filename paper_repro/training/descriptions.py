@@ -21,7 +21,7 @@ import pandas as pd
 
 from .inputs import fingerprint
 
-# %% ../../nbs/training/12a_descriptions.ipynb #10e1c5cf
+# %% ../../nbs/training/12a_descriptions.ipynb #5c2a71cf
 def reached(function: FunctionType) -> dict[str, Any]:
     "The variables that `function` captures, and the globals that it names."
     try:
@@ -38,7 +38,7 @@ def _function(function: FunctionType) -> list[Any]:
     }
     return [function.__code__, function.__defaults__, function.__kwdefaults__, own]
 
-
+# %% ../../nbs/training/12a_descriptions.ipynb #ade17eee
 def _module(module: Any) -> list[Any]:
     layers = [
         (
@@ -70,7 +70,7 @@ def _contents(item: Any, code: bool) -> Any:
         return {field.name: getattr(item, field.name) for field in fields(item)}
     return {name: value for name, value in vars(item).items() if not name.startswith("_")}
 
-
+# %% ../../nbs/training/12a_descriptions.ipynb #f2cd45d2
 def describe(item: Any, code: bool = True) -> str:
     "A short digest of `item` that is the same in every process. Without `code`, all functions count as alike."
 

@@ -53,7 +53,7 @@ def _in_slots(
         rows = np.concatenate(list((pool.map if workers > 1 else map)(features, batches)))
     return Arrays(rows[np.argsort(batches.ravel())[-len(x) :]])
 
-# %% ../../nbs/training/07_encoders.ipynb #5f9a9f63
+# %% ../../nbs/training/07_encoders.ipynb #0a2144f1
 def _row(output: Any) -> Inputs:
     if sparse.issparse(output):
         return Sparse.of(output)
@@ -75,7 +75,7 @@ def _remembered(item: Any, depth: int = 4) -> int:
     inside = reached(item) if isinstance(item, FunctionType) else getattr(item, "__dict__", {})
     return sum(_remembered(part, depth - 1) for part in inside.values())
 
-
+# %% ../../nbs/training/07_encoders.ipynb #a68123bc
 def _one_at_a_time(run: Callable[[Inputs], Any], x: Inputs, hashes: np.ndarray, extractor: Any) -> Inputs:
     columns = set()
 

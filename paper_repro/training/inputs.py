@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
-# %% ../../nbs/training/02_inputs.ipynb #0c020948
+# %% ../../nbs/training/02_inputs.ipynb #12615137
 Rows = np.ndarray | slice
 CHUNK = 2**24  # numbers that are worked on at a time
 
@@ -72,7 +72,7 @@ class Inputs:
         ready = vars(self).setdefault("_prepared", {})
         return ready[prepare] if prepare in ready else ready.setdefault(prepare, prepare(self))
 
-
+# %% ../../nbs/training/02_inputs.ipynb #13d394e6
 def finite(numbers: np.ndarray) -> np.ndarray:
     "`numbers`, refused if any is missing or infinite."
     if not np.isfinite(numbers).all():

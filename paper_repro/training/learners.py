@@ -44,7 +44,7 @@ class Task:
     def rng(self) -> np.random.Generator:
         return self.stream()
 
-# %% ../../nbs/training/11_learners.ipynb #4e9bb26f
+# %% ../../nbs/training/11_learners.ipynb #affc2422
 State = dict[str, np.ndarray]
 
 
@@ -74,7 +74,7 @@ class Voters:
         "Numbers that would change if the user's code inside these models did. Empty if there is none."
         return np.zeros(0)
 
-
+# %% ../../nbs/training/11_learners.ipynb #cfd4d79d
 class Learner:
     "A way of training the members of an ensemble. Subclass it as a frozen dataclass."
 
@@ -174,7 +174,7 @@ class OneByOne(Learner):
             [Always(int(s["always"][0])) if "always" in s else self.model(s, classes, device) for s in ordered]
         )
 
-# %% ../../nbs/training/11_learners.ipynb #f52baa2a
+# %% ../../nbs/training/11_learners.ipynb #d5261d5e
 def unit_length(rows: np.ndarray) -> np.ndarray:
     "Each of `rows` scaled to length 1, as float32. No value can overflow on the way, and zeros stay zeros."
     rows = rows / np.maximum(np.abs(rows).max(1, keepdims=True), np.finfo(rows.dtype).tiny).astype(float)
@@ -210,7 +210,7 @@ class LinearVoters(Voters):
     def state(self) -> State:
         return {"weight": self.weight, "bias": self.bias}
 
-
+# %% ../../nbs/training/11_learners.ipynb #9e1129b6
 def _unit_rows(x: Inputs) -> tuple[Any, np.ndarray]:
     return unit_length(x.numbers().reshape(len(x), -1)), np.zeros(0, int)
 

@@ -59,7 +59,7 @@ class RidgeHead(Learner):
     def restore(self, state: State, classes: tuple[Any, ...], device: str) -> Voters:
         return LinearVoters(state["weight"], state["bias"])
 
-# %% ../../nbs/training/12_partitions.ipynb #9a9b864a
+# %% ../../nbs/training/12_partitions.ipynb #227dcbe2
 @dataclass(frozen=True, eq=False)
 class _TableModel(Model):
     mean: np.ndarray
@@ -85,7 +85,7 @@ class _TableModel(Model):
     def state(self) -> State:
         return {**vars(self), "words": np.frombuffer(json.dumps(self.words).encode(), np.uint8)}
 
-
+# %% ../../nbs/training/12_partitions.ipynb #eb8ae6d6
 @dataclass(frozen=True, kw_only=True)
 class TableHead(OneByOne):
     "`RidgeHead` for a DataFrame, with scaling, filling and one-hot coding learnt inside each partition."

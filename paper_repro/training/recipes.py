@@ -26,7 +26,7 @@ from .photos import PHOTO_SHAPE, Photos
 from .randomness import SEED_BITS, fresh_seed
 from .tables import Table, check_spelt_columns
 
-# %% ../../nbs/training/18_recipes.ipynb #7243ac66
+# %% ../../nbs/training/18_recipes.ipynb #eb90ac88
 WITHOUT_TORCH = {
     "RidgeHead": "partitions",
     "TableHead": "partitions",
@@ -55,7 +55,7 @@ def built_in(name: str) -> Any:
 def is_built_in(item: Any) -> bool:
     return type(item).__module__.startswith("paper_repro.") and type(item).__name__ in WITHOUT_TORCH | WITH_TORCH
 
-
+# %% ../../nbs/training/18_recipes.ipynb #d11a0725
 def choose_learner(model: Any, needs: str, table: bool = False) -> Learner:
     "The learner that trains `model` under a mechanism that `needs` this kind."
     if isinstance(model, Learner):
@@ -178,7 +178,7 @@ class Recipe:
             wanted = 1 if choose_device(self.encoder.device).type == "cuda" else None
         return cpu_count() if wanted is None else whole("workers", wanted, 1, 10**4)
 
-# %% ../../nbs/training/18_recipes.ipynb #de461206
+# %% ../../nbs/training/18_recipes.ipynb #95a43048
 def _image_shape(x: Inputs, image_size: int | None, extractors: Sequence[Any]) -> tuple[int, ...] | None:
     "The shape that images are brought to after the noise. `None` leaves each as it is."
     shape = tuple(x.layout().get("shape", ()))
@@ -192,7 +192,7 @@ def _image_shape(x: Inputs, image_size: int | None, extractors: Sequence[Any]) -
         raise ValueError("the images differ in shape; pass image_size=")
     return PHOTO_SHAPE if isinstance(x, Photos) and not extractors else None
 
-
+# %% ../../nbs/training/18_recipes.ipynb #aa51039d
 def make_recipe(
     mechanism: Mechanism,
     records: Records,
