@@ -10,8 +10,10 @@ format:
     tbl-colwidths: false
     code-overflow: wrap
     html-math-method: mathml
+    filters: [maths.lua]
     grid:
       body-width: 1000px
+      margin-width: 200px
 
 website:
   title: paper_repro

@@ -28,7 +28,7 @@ from paper_repro.theory.mechanisms import (
 )
 from .radius import certified_radius, last_holding, withstands
 
-# %% ../../nbs/guide/03_planning.ipynb #cb79193a
+# %% ../../nbs/guide/03_planning.ipynb #0d5050b1
 @dataclass(frozen=True)
 class Option:
     "One way to meet a wish. Where there is none, `mechanism` is `None` and `text` says why."
@@ -52,7 +52,7 @@ class Plan:
     def __str__(self) -> str:
         return f"{self.wish}\nDP-SGD: {self.dpsgd.text}\nDPA: {self.dpa.text}"
 
-# %% ../../nbs/guide/03_planning.ipynb #0b632ce1
+# %% ../../nbs/guide/03_planning.ipynb #f937eb3e
 @dataclass(frozen=True)
 class _Wish:
     records: int
@@ -80,7 +80,7 @@ class _Wish:
             votes *= 2
         return votes
 
-# %% ../../nbs/guide/03_planning.ipynb #760b5952
+# %% ../../nbs/guide/03_planning.ipynb #1971bbb4
 def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Option:
     q, steps = batch_size / wish.records, max(round(epochs * wish.records / batch_size), 1)
     p1, p2 = wish.bounds(models)
@@ -106,7 +106,7 @@ def _plan_dpsgd(wish: _Wish, models: int, epochs: float, batch_size: int) -> Opt
     text = f"{models:,} models, sampling rate {q:.6g}, {steps:,} steps, noise multiplier {sigma:.4g}."
     return Option(text, mechanism(level), models)
 
-# %% ../../nbs/guide/03_planning.ipynb #c308030c
+# %% ../../nbs/guide/03_planning.ipynb #afacbebc
 def _plan_dpa(wish: _Wish, votes: int) -> Option:
     partitions = max(int(2 * wish.radius / (2 * wish.agreement - 1)), 1)
     most, threat = (
@@ -129,7 +129,7 @@ def _plan_dpa(wish: _Wish, votes: int) -> Option:
         partitions += 1 + partitions // 1000
     return Option(f"not possible. It needs over {most:,} partitions, each with less than one record per class.")
 
-# %% ../../nbs/guide/03_planning.ipynb #0da2fbaa
+# %% ../../nbs/guide/03_planning.ipynb #a91d29ac
 def _drowning(noise: GaussianSmoothing) -> str:
     "A caution about noise whose deviation is above half the range of a pixel."
     if noise.sigma <= 0.5:
@@ -140,7 +140,7 @@ def _drowning(noise: GaussianSmoothing) -> str:
         "or nest PatchMasking for a patch."
     )
 
-# %% ../../nbs/guide/03_planning.ipynb #6da9cfc9
+# %% ../../nbs/guide/03_planning.ipynb #67ef7b86
 def plan(
     *,
     dataset_size: int,
