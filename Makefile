@@ -25,7 +25,7 @@ docs: .venv/.dev
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH: https://quarto.org"; exit 1; }
 	$(BIN)/nbdev-proc-nbs
 	mkdir -p _proc/docs
-	for page in docs/*.md; do sed 's#](\.\./nbs/#](../#g' $$page > _proc/$$page; done
+	for page in docs/*.md; do sed 's#](\.\./nbs/#](../#g; s/\\|/|/g' $$page > _proc/$$page; done
 	quarto render _proc --output-dir _docs
 	rm -rf _docs && mv _proc/_docs _docs
 
