@@ -17,7 +17,7 @@ from typing import Any
 from ..common.checks import unknown
 from ..common.files import SHIPPED
 
-# %% ../../nbs/experiments/02_settings.ipynb #fbf507c4
+# %% ../../nbs/experiments/02_settings.ipynb #728aad91
 def _whole(text: str) -> int:
     if float(text) % 1 or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # 1.000 may mean a thousand
         raise ValueError
@@ -52,7 +52,7 @@ TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(
         ["noise_multiplier", "clip_norm", "learning_rate", "feature_scale", "ridge", "weight_decay", "blur"], float
     ),
-    **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2"], float),
+    **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2", "denoise"], float),
     **dict.fromkeys(["stages", "partitions", "poisoned"], _several(_whole)),
     **dict.fromkeys(["flip", "pretrained", "noisy_training", "straight", "aimed"], _yes_or_no),
     "epochs": _several(float),

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['DATASETS', 'BACKBONES', 'FILTERS', 'epochs', 'Shelf', 'dataset_name', 'split_name', 'defence_name', 'is_pretrained',
-           'feature_name', 'model_name', 'footnote', 'Line', 'draw_lines', 'certified_line', 'dpa_lines', 'summary',
-           'accuracy_plot', 'plot_certified_accuracy']
+           'feature_name', 'model_name', 'footnote', 'Line', 'draw_lines', 'certified_line', 'mark_ceiling',
+           'dpa_lines', 'summary', 'accuracy_plot', 'plot_certified_accuracy']
 
 # %% ../../nbs/figures/01_curves.ipynb #5792ea0c
 from collections.abc import Iterable, Mapping, Sequence
@@ -136,7 +136,7 @@ def footnote(votes: Votes, *others: Votes) -> str:
     tested = f"{points} {split_name(votes)} points; confidence {1 - ALPHA:g} per point"
     return f"{votes.settings['scale']} scale: {models}; {size}{tested}"
 
-# %% ../../nbs/figures/01_curves.ipynb #7fb3c946
+# %% ../../nbs/figures/01_curves.ipynb #3dcaaf96
 @dataclass(frozen=True, eq=False)
 class Line:
     "One method's radius for each test point, and whether its prediction there is correct."
@@ -180,6 +180,24 @@ def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: f
     "The accountant's curve for `votes`."
     table = votes.certify(**threat)
     return Line(method, table["radius"], table["correct"], style)
+
+
+def mark_ceiling(ax: Axes, votes: Votes, line: Line) -> None:
+    "Say why `line` ends in a cliff, if it is because a tenth or more of `votes` are unanimous."
+    total, radius = votes.counts.sum(1), np.asarray(line.radius)
+    unanimous = (votes.counts.max(1) == total) & np.asarray(line.correct) & (radius > 0)
+    if unanimous.mean() >= 0.1:
+        ax.annotate(
+            f"{total[0]:,} unanimous votes\ncan prove no more",
+            (radius[unanimous].max(), unanimous.mean() / 2),
+            xytext=(16, 0),
+            textcoords="offset points",
+            va="center",
+            fontsize=7,
+            color=line.style["color"],
+            arrowprops={"arrowstyle": "->", "color": line.style["color"], "lw": 0.8},
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1},
+        )
 
 
 def dpa_lines(ensembles: Sequence[Votes], **threat: float) -> list[Line]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOINT', 'TRIGGERS', 'joint_figure']
 
-# %% ../../nbs/figures/04_joint.ipynb #28447b2a
+# %% ../../nbs/figures/04_joint.ipynb #801de960
 import matplotlib as mpl
 
 from paper_repro.figures.curves import (
@@ -16,11 +16,12 @@ from paper_repro.figures.curves import (
     dpa_lines,
     draw_lines,
     footnote,
+    mark_ceiling,
 )
 from .mixing import agree, check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #c11880d3
+# %% ../../nbs/figures/04_joint.ipynb #c4afd215
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 
@@ -33,12 +34,14 @@ def joint_figure(number: int, shelf: Shelf) -> Plot:
     check_together([votes, *partitioned])
     agree([votes, *partitioned], "their test noise", lambda each: each.settings.get("test_sigma"))
     sigma, tables = votes.settings["test_sigma"], []
-    title = f"Figure {number}: poison and a trigger on {dataset_name(votes)}, test noise σ = {sigma:g}"
+    title = f"Figure {number}: poison and a trigger on {dataset_name(votes)}, test noise {sigma:g}"
     figure, axes = panels(len(TRIGGERS), (10, 3.3), title, footnote(votes, *partitioned))
     for ax, size in zip(axes, (sigma * ratio for ratio in TRIGGERS)):
         private = certified_line(f"DP-SGD, {epoch} epochs", votes, {"color": PALETTE[0], "lw": 2.2}, test_l2=size)
         tables.append(
             draw_lines(ax, [private, *dpa_lines(partitioned, test_l2=size)], "Radius (records)", test_l2=size)
         )
-        ax.set(title=f"Trigger δ = {size:g}", xlim=axes[0].get_xlim())
+        ax.set(title=f"Trigger ρ = {size:g}", xlim=axes[0].get_xlim())
+        if not size:
+            mark_ceiling(ax, votes, private)
     return accuracy_plot(figure, tables, "test_l2", loc="outside right center", fontsize=8)

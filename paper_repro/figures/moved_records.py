@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHIFTS', 'TRIGGER', 'moved_records_figure']
 
-# %% ../../nbs/figures/05_moved_records.ipynb #cfeb20c3
+# %% ../../nbs/figures/05_moved_records.ipynb #cbfd28c4
 from collections.abc import Callable
 from functools import partial
 from typing import cast
@@ -14,14 +14,14 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
-from .curves import Line, Shelf, accuracy_plot, dataset_name, draw_lines, footnote
+from .curves import Line, Shelf, accuracy_plot, dataset_name, draw_lines, footnote, mark_ceiling
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.input_noise import whole_dataset_bound
 from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #9ef04095
+# %% ../../nbs/figures/05_moved_records.ipynb #d6eb3a21
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
@@ -47,7 +47,8 @@ def moved_records_figure(shelf: Shelf) -> Plot:
             lambda j: training.bounds(Threat(additions=j, removals=j))[0], moved, moved**exponent * shift
         )
 
-    title = f"Figure 6: moved records on {dataset_name(votes)}, input σ = {training.input_sigma:g}, trigger {TRIGGER:g}"
+    noises = f"input noise {training.input_sigma:g}, trigger {TRIGGER:g}"
+    title = f"Figure 6: moved records on {dataset_name(votes)}, {noises}"
     figure, axes = panels(len(SHIFTS), (10, 3.4), title, footnote(votes))
     tables = []
     for ax, shift in zip(axes, SHIFTS):
@@ -67,5 +68,6 @@ def moved_records_figure(shelf: Shelf) -> Plot:
         tables.append(draw_lines(ax, lines, "Training records moved", shift_over_sigma=shift).query(f"radius < {top}"))
         for line in ax.lines:  # the search stopped at `top`, which is not where the curve ends
             line.set_data(line.get_xydata()[:top].T)  # type: ignore[index, union-attr]
-        ax.set(title=f"Each moved by δ = {shift:g} σ", xlim=(0, top - 1))
+        ax.set(title=f"Each moved by r = {shift * training.input_sigma:g}", xlim=(0, top - 1))
+        mark_ceiling(ax, votes, lines[0])
     return accuracy_plot(figure, tables, "shift_over_sigma", loc="outside right center", fontsize=8)

@@ -5,18 +5,27 @@
 # %% auto #0
 __all__ = ['POISONING', 'poisoning_figure']
 
-# %% ../../nbs/figures/03_poisoning.ipynb #26031d1c
+# %% ../../nbs/figures/03_poisoning.ipynb #24794068
 from typing import cast
 
 import matplotlib as mpl
 
-from .curves import Line, Shelf, accuracy_plot, dataset_name, dpa_lines, draw_lines, footnote
+from paper_repro.figures.curves import (
+    Line,
+    Shelf,
+    accuracy_plot,
+    dataset_name,
+    dpa_lines,
+    draw_lines,
+    footnote,
+    mark_ceiling,
+)
 from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
 from ..theory.mechanisms import DPSGD
 
-# %% ../../nbs/figures/03_poisoning.ipynb #5329ba3c
+# %% ../../nbs/figures/03_poisoning.ipynb #fe231726
 POISONING = {
     3: ("cifar10", 8),
     4: ("mnist", 8),
@@ -56,4 +65,5 @@ def poisoning_figure(number: int, shelf: Shelf) -> Plot:
         footnote(votes, *partitioned),
     )
     numbers = draw_lines(ax, lines + dpa_lines(partitioned))
+    mark_ceiling(ax, votes, lines[0])
     return accuracy_plot(figure, [numbers], loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)

@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['strips', 'masks', 'covered', 'two_rounds', 'PatchMasking', 'MaskedVote']
 
-# %% ../../nbs/beyond/03_patches.ipynb #d6aaa611
+# %% ../../nbs/beyond/03_patches.ipynb #275f62e2
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from ..common.checks import number, store, whole
 from .losses import LossDistribution
@@ -32,10 +35,29 @@ def masks(height: int, width: int, patch: int, grid: int, chosen: np.ndarray) ->
     "The `chosen` ones among the `grid` squared masks, as booleans of shape (masks, height, width)."
     return strips(height, patch, grid)[chosen // grid, :, None] & strips(width, patch, grid)[chosen % grid, None, :]
 
-# %% ../../nbs/beyond/03_patches.ipynb #cd5bd69e
-def covered(image: np.ndarray, hidden: np.ndarray, blur: float) -> np.ndarray:
+# %% ../../nbs/beyond/03_patches.ipynb #f63ee6ce
+@lru_cache(4)
+def _strain(height: int, width: int) -> sparse.csr_array:
+    "The quadratic form. A little stretch keeps the sheet from overshooting."
+    across, down = (sparse.csr_array(np.diff(np.eye(n), axis=0)) for n in (width, height))
+    laplacian = sparse.kronsum(across.T @ across, down.T @ down)
+    return sparse.csr_array(laplacian @ laplacian + 0.3 * laplacian)
+
+
+def _sheet(visible: np.ndarray, hidden: np.ndarray) -> np.ndarray:
+    "`visible`, which is zero where `hidden`, with the fill of least strain there."
+    pixels, holes = visible.reshape(len(visible), -1).T.astype(float), np.flatnonzero(hidden)
+    if len(holes) < hidden.size:
+        strain = _strain(*hidden.shape)[holes]
+        pixels[holes] = splu(strain[:, holes].tocsc()).solve(-(strain @ pixels))
+    return pixels.T.reshape(visible.shape)
+
+
+def covered(image: np.ndarray, hidden: np.ndarray, blur: float | None) -> np.ndarray:
     "A copy of `image` (channels, height, width) under each mask in `hidden`. A `blur` of 0 fills with black."
     visible = np.where(hidden[:, None], 0, image)
+    if blur is None:
+        return np.stack(list(map(_sheet, visible, hidden)))
     if not blur:
         return visible
     rows, columns = (
@@ -52,18 +74,19 @@ def two_rounds(answers: np.ndarray) -> int:
     steady = (single != majority) & (answers == single[:, None]).all(1)
     return int(single[steady.argmax()] if steady.any() else majority)
 
-# %% ../../nbs/beyond/03_patches.ipynb #c2a14603
+# %% ../../nbs/beyond/03_patches.ipynb #1264878f
 @dataclass(frozen=True, kw_only=True)
 class PatchMasking(Mechanism):
     """Masks that hide any square of up to `patch` pixels a side, for use as `nest(defence, PatchMasking(patch=3))`.
 
     There are `grid` by `grid` masks, and the ensemble votes on every pair of them. They are filled from their
-    surroundings, over a distance of about `blur` pixels, or with black if that is 0.
+    surroundings, over a distance of about `blur` pixels, with black if that is 0, or as smoothly as can be
+    if it is None.
     """
 
     patch: int
     grid: int = 6
-    blur: float = 1.0
+    blur: float | None = 1.0
     composable = False
 
     def __post_init__(self) -> None:
@@ -71,7 +94,7 @@ class PatchMasking(Mechanism):
             self,
             patch=whole("patch", self.patch, 1, 4096),
             grid=whole("grid", self.grid, 2, 32),
-            blur=number("blur", self.blur),
+            blur=None if self.blur is None else number("blur", self.blur),
         )
 
     def around(self, inner: Mechanism) -> Mechanism:
