@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CertifiedClassifier', 'certified_scorer']
 
-# %% ../nbs/classifier/02_classifier.ipynb #af5f2e4a
+# %% ../nbs/classifier/02_classifier.ipynb #c636cced
 from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 
 from .common.checks import whole
+from .common.progress import showing
 from .reports import accuracy_report
 from .saving import choose_probes, load_ensemble, save_ensemble
 from .theory.mechanisms import Mechanism
@@ -26,7 +27,7 @@ from .training.runs import Run
 from .training.workers import locally, on_ray
 from .votes import Votes
 
-# %% ../nbs/classifier/02_classifier.ipynb #ad37ee12
+# %% ../nbs/classifier/02_classifier.ipynb #e91793b7
 @dataclass(eq=False, repr=False)
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """An ensemble, trained under `mechanism`, whose predictions come with certificates.
@@ -42,6 +43,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     - `seed`: by default fresh and recorded, with fresh test noise for each query. Plain DPA needs none. A certificate
       made with your own seed holds only against an attacker who could not know it.
     - `cache`: a folder for the features of pretrained networks.
+    - `progress`: whether work that takes more than a few seconds shows a bar on stderr.
     """
 
     mechanism: Mechanism
@@ -87,11 +89,12 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         """
         self.__dict__.pop("ensemble_", None)
         options = self.get_params(deep=False)
-        records = as_records(x, y, options.pop("classes"))
-        workers, progress = options.pop("workers"), options.pop("progress")
-        run = Run(make_recipe(records=records, **options), records, folder=folder)
-        if run.execute(shard, workers, on_ray(ray) if ray else locally, progress):
-            self.ensemble_, self.probes_ = run.ensemble(), choose_probes(records)
+        workers = options.pop("workers")
+        with showing(options.pop("progress")):
+            records = as_records(x, y, options.pop("classes"))
+            run = Run(make_recipe(records=records, **options), records, folder=folder)
+            if run.execute(shard, workers, on_ray(ray) if ray else locally):
+                self.ensemble_, self.probes_ = run.ensemble(), choose_probes(records)
         self.parts_: Any = run.folder
         return self
 
@@ -117,7 +120,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def vote(self, x: Any, y: Any = None, *, seed: int | None = None) -> Votes:
         "The ensemble's votes on `x`. `seed` repeats the test noise of votes with that `query_seed`."
         recipe = self._fitted.recipe
-        return self._fitted.vote(as_records(x, y, recipe.classes), seed, recipe.workers(self.workers), self.progress)
+        with showing(self.progress):
+            points = as_records(x, y, recipe.classes)
+            return self._fitted.vote(points, seed, recipe.workers(self.workers), self.progress)
 
     def predict(self, x: Any) -> np.ndarray:
         "The most-voted label for each input, even where `certify` would abstain."
@@ -125,7 +130,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def certify(self, x: Any, y: Any = None, **threat: Any) -> pd.DataFrame:
         "The table of `certify` for `x`, with labels if `y` is given. It takes `test_l2`, `alpha` and the like."
-        table = self.vote(x, y).certify(**threat)
+        with showing(self.progress):
+            table = self.vote(x, y).certify(**threat)
         return table.set_axis(x.index) if isinstance(x, pd.DataFrame | pd.Series) else table
 
     def report(self, x: Any, y: Any = None, radii: Any = None, **threat: Any) -> pd.DataFrame:
@@ -134,7 +140,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def save(self, folder: str | Path) -> None:
         "Write the fitted classifier into `folder`, all or nothing. Your own code is not stored."
-        save_ensemble(self._fitted, self.probes_, Path(folder))
+        with showing(self.progress):
+            save_ensemble(self._fitted, self.probes_, Path(folder))
 
     @classmethod
     def load(
@@ -145,10 +152,12 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         features: Any = None,
         device: str = "auto",
         cache: str | Path | None = None,
+        progress: bool = True,
     ) -> Self:
         "Read a saved classifier, running no code from it. Your own `model` or `features` must be passed again."
-        ensemble, probes = load_ensemble(Path(folder), model, features, device, Path(cache) if cache else None)
-        loaded = cls(**ensemble.recipe.options())
+        with showing(progress):
+            ensemble, probes = load_ensemble(Path(folder), model, features, device, Path(cache) if cache else None)
+        loaded = cls(**ensemble.recipe.options(), progress=progress)
         loaded.ensemble_, loaded.probes_ = ensemble, probes
         return loaded
 

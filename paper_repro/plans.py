@@ -6,19 +6,20 @@
 __all__ = ['PER_STEP', 'PER_GRADIENT_NUMBER', 'PER_NOISE_NUMBER', 'PER_RECORD', 'PER_RECORD_NUMBER', 'PER_RIDGE_PRODUCT',
            'Option', 'plan']
 
-# %% ../nbs/classifier/04_plans.ipynb #c1056222
+# %% ../nbs/classifier/04_plans.ipynb #d1087dbf
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from .common.checks import whole
+from .common.progress import meter
 from .theory import planning
 
 if TYPE_CHECKING:
     from paper_repro.classifier import CertifiedClassifier
 
-# %% ../nbs/classifier/04_plans.ipynb #aa954a95
+# %% ../nbs/classifier/04_plans.ipynb #67ee2c44
 PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 4e-5, 1.7e-9, 6e-9  # seconds, for one DP-SGD head
 PER_RECORD, PER_RECORD_NUMBER, PER_RIDGE_PRODUCT = 5e-6, 2e-8, 5e-11  # seconds, to hash, sort and solve
 
@@ -76,7 +77,8 @@ def plan(*, width: int = 512, **wish: Any) -> planning.Plan:
     the time estimate. Raises `ValueError`, with the reason, if neither defence can do it.
     """
     labels = list(wish["classes"]) if isinstance(wish.get("classes"), Iterable) else None
-    width, planned = whole("width", width, 1), planning.plan(**wish | ({"classes": len(labels)} if labels else {}))
+    with meter("planning"):
+        width, planned = whole("width", width, 1), planning.plan(**wish | ({"classes": len(labels)} if labels else {}))
 
     def ready(option: planning.Option) -> Option:
         if option.mechanism is None:

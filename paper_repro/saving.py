@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'PLAIN', 'choose_probes', 'save_ensemble', 'load_ensemble']
 
-# %% ../nbs/classifier/01_saving.ipynb #84b1ddcd
+# %% ../nbs/classifier/01_saving.ipynb #e809428f
 import json
 import shutil
 from dataclasses import fields, replace
@@ -20,6 +20,7 @@ from scipy import sparse
 
 from . import __version__
 from .common.files import write_bytes
+from .common.progress import meter
 from .theory.records import from_record, to_record
 from .training.data import Records
 from .training.descriptions import describe
@@ -173,7 +174,7 @@ def _json(value: Any) -> str:
 
     return json.dumps(value, indent=1, default=plain)
 
-# %% ../nbs/classifier/01_saving.ipynb #b0219ef0
+# %% ../nbs/classifier/01_saving.ipynb #a9d3f725
 PLAIN = ("layout", "models", "draws", "seed", "fresh", "noisy_training")
 
 
@@ -202,10 +203,11 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
         write_state(weights / "behaviour.safetensors", behaviour)
         if about["stores_estimator"]:
             write_state(weights / "estimator.safetensors", learner.template())
-        for group, voters in zip(recipe.groups(), ensemble.voters):
-            write_state(weights / f"{group.start:06}.safetensors", voters.state())
-        first = learner.restore(read_state(weights / "000000.safetensors"), recipe.classes, recipe.encoder.device)
-        now = _behaviour(replace(ensemble, voters=[first, *ensemble.voters[1:]]), probes)
+        with meter("saving", recipe.models) as shown:
+            for group, voters in zip(shown.over(recipe.groups(), len), ensemble.voters):
+                write_state(weights / f"{group.start:06}.safetensors", voters.state())
+            first = learner.restore(read_state(weights / "000000.safetensors"), recipe.classes, recipe.encoder.device)
+            now = _behaviour(replace(ensemble, voters=[first, *ensemble.voters[1:]]), probes)
         try:
             _check_behaviour(behaviour, now)
         except ValueError:
@@ -219,7 +221,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
     if earlier:
         shutil.rmtree(folder / earlier, ignore_errors=True)
 
-# %% ../nbs/classifier/01_saving.ipynb #87d57bd9
+# %% ../nbs/classifier/01_saving.ipynb #39f9e6c4
 def _about(folder: Path) -> dict[str, Any]:
     try:
         about = json.loads((folder / "model.json").read_bytes())
@@ -252,13 +254,10 @@ def load_ensemble(
             **plain,
             group=about["group"],
         )
-        states = (read_state(weights / f"{group.start:06}.safetensors") for group in recipe.groups())
-        ensemble = Ensemble(
-            recipe,
-            [recipe.learner.restore(state, classes, device) for state in states],
-            about["settings"],
-            about["data"],
-        )
+        with meter("loading", recipe.models) as shown:
+            files = (weights / f"{group.start:06}.safetensors" for group in shown.over(recipe.groups(), len))
+            voters = [recipe.learner.restore(read_state(file), classes, device) for file in files]
+        ensemble = Ensemble(recipe, voters, about["settings"], about["data"])
     except (KeyError, TypeError, FileNotFoundError, BadZipFile) as error:
         raise ValueError(f"{folder} is damaged ({error!r}{getattr(error, 'filename', '')})") from error
     if list(map(len, ensemble.voters)) != list(map(len, recipe.groups())):

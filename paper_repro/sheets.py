@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NUMBER', 'Kind', 'as_number', 'judge', 'Sheet', 'read_sheet']
 
-# %% ../nbs/interface/02a_sheets.ipynb #145451ed
+# %% ../nbs/interface/02a_sheets.ipynb #f1fd1cab
 import csv
 import re
 from collections import defaultdict
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .common.progress import meter
 from .theory.confidence import MAX_CELLS, MAX_VOTES
 
 # %% ../nbs/interface/02a_sheets.ipynb #c71acac9
@@ -110,7 +111,7 @@ class Sheet:
     kinds: np.ndarray
     column: Callable[[int], tuple[np.ndarray, list[str]]]
 
-# %% ../nbs/interface/02a_sheets.ipynb #a4bbe1d7
+# %% ../nbs/interface/02a_sheets.ipynb #b3e65965
 def _is_header(first: list[str], numbers: np.ndarray, kinds: np.ndarray, titles: re.Pattern[str]) -> bool:
     "Whether `first` names the columns of `numbers`. `titles` matches words that settle it."
     found = {i: value for i, cell in enumerate(first) if (value := as_number(cell)) is not None}
@@ -134,9 +135,9 @@ def _is_header(first: list[str], numbers: np.ndarray, kinds: np.ndarray, titles:
 
 def read_sheet(path: Path, header: bool | None, titles: re.Pattern[str]) -> Sheet:
     "The table in a UTF-8 CSV file, without its blank rows and columns. `titles` matches words that mark a header."
-    separator, width = _shape(path)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = csv.reader(file, delimiter=separator, skipinitialspace=True)
+    (separator, width), size = _shape(path), path.stat().st_size
+    with path.open(encoding="utf-8-sig", newline="") as file, meter(f"reading {path.name}", size) as shown:
+        rows = csv.reader(shown.over(file, len), delimiter=separator, skipinitialspace=True)
         first, marked, shorter = _first_row(rows, width, separator)
         codes, cells = _encode(chain([first], rows), len(first))
     judged = np.fromiter(map(judge, cells), "u1,i8", len(cells))

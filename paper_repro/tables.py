@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['certify_in_pieces', 'name_classes']
 
-# %% ../nbs/interface/01a_tables.ipynb #7798c1eb
+# %% ../nbs/interface/01a_tables.ipynb #382de9c7
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +14,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from .common.progress import meter
 from .theory.certification import certify
 from .theory.confidence import MAX_CELLS
 from .theory.mechanisms import Mechanism
 
-# %% ../nbs/interface/01a_tables.ipynb #c53b5727
+# %% ../nbs/interface/01a_tables.ipynb #29e5e931
 def certify_in_pieces(
     counts: ArrayLike, mechanism: Mechanism, verdicts: np.ndarray | None = None, cells: int = 2**21, **options: Any
 ) -> pd.DataFrame:
@@ -32,7 +33,7 @@ def certify_in_pieces(
     if array.ndim != 2 or not cells < array.size <= MAX_CELLS:
         return certified(...)
     columns: dict[Any, np.ndarray] = {}
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, meter("points", len(array)) as shown:
         for start in range(0, len(array), step := max(cells // array.shape[1], 1)):
             rows = slice(start, start + step)
             try:
@@ -42,6 +43,7 @@ def certify_in_pieces(
             columns = columns or {name: np.empty(len(array), piece[name].to_numpy().dtype) for name in piece}
             for name, column in columns.items():
                 column[rows] = piece[name]
+            shown.done += len(piece)
     for warning in caught[:1]:
         warnings.warn(warning.message, stacklevel=3)
     return pd.DataFrame(columns, copy=False)

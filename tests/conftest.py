@@ -2,9 +2,17 @@ import pytest
 from hypothesis import settings
 
 from paper_repro.cli import main
+from paper_repro.common import progress
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_bars(monkeypatch):
+    """What is on stderr must not depend on the machine's speed, here or in a subprocess."""
+    monkeypatch.setattr(progress, "DELAY", 1e9)
+    monkeypatch.setenv("TQDM_DISABLE", "1")
 
 
 @pytest.fixture

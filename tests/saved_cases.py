@@ -1,8 +1,12 @@
 """Every mechanism and learner, as a user's module would define them. `test_saving` imports this in two processes."""
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
+from scipy import sparse
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.datasets import load_digits
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
@@ -15,8 +19,19 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from torch import nn
 
-from paper_repro import DPA, DPSGD, GaussianSmoothing, LaplaceSmoothing, Neighbours, PatchMasking, compose, nest
+from paper_repro import (
+    DPA,
+    DPSGD,
+    Bagging,
+    GaussianSmoothing,
+    LaplaceSmoothing,
+    Neighbours,
+    PatchMasking,
+    compose,
+    nest,
+)
 from paper_repro.training.features import Cosines, Strokes
+from paper_repro.training.learners import Learner, LinearVoters
 from paper_repro.training.networks import PartitionNetwork
 
 DIGITS = load_digits()
@@ -30,7 +45,9 @@ TABLE = pd.DataFrame(
     }
 )
 TEXTS = [f"this is a {name} number {i}" for i, name in enumerate(NAMES)]
+PHOTOS = [Image.fromarray(np.uint8(255 * image)).resize((8 + i % 3, 9)) for i, image in enumerate(IMAGES)]
 
+BAGS = Bagging(rate=0.2)
 FEW, NOISE = DPA(partitions=3), GaussianSmoothing(sigma=0.2)
 PRIVATE = DPSGD(sampling_rate=0.3, noise_multiplier=1, steps=6, batch_size=36)
 
@@ -56,6 +73,18 @@ class Own(RidgeClassifier):
 def columns():
     numbers = SimpleImputer(), make_column_selector(dtype_include="number")
     return make_pipeline(make_column_transformer(numbers, (OneHotEncoder(handle_unknown="ignore"), ["hint"])), Own())
+
+
+@dataclass(frozen=True)
+class Centroids(Learner):
+    def train(self, tasks, stops):
+        (task,) = tasks
+        rows = task.x.numbers().reshape(len(task.y), -1)
+        means = np.stack([rows[task.y == label].mean(0) for label in range(3)])[None]
+        yield LinearVoters(np.float32(means), -(means**2).sum(2) / 2)
+
+    def restore(self, state, classes, device):
+        return LinearVoters(state["weight"], state["bias"])
 
 
 # The mechanism, the inputs, options that are stored, and options that must be passed again.
@@ -87,4 +116,14 @@ CASES = {
     "neighbours": (Neighbours(k=20, dissent=True), IMAGES, {}, {}),
     "threshold, masked": (nest(Neighbours(similarity=0.8), PatchMasking(patch=1, grid=3)), IMAGES, {}, {}),
     "nested": (nest(FEW, NOISE), IMAGES, {"draws": 30}, {}),
+    "nested, Laplace": (nest(Neighbours(k=20), LaplaceSmoothing(scale=0.1)), IMAGES, {"draws": 30}, {}),
+    "partitions, masked": (nest(FEW, PatchMasking(patch=1, grid=3)), IMAGES, {}, {}),
+    "bagged ridge": (BAGS, IMAGES, {"models": 60}, {}),
+    "bagged table": (BAGS, TABLE, {"models": 20}, {}),
+    "bagged estimator, smoothed": (compose(BAGS, NOISE), IMAGES, {"models": 12, "model": RidgeClassifier()}, {}),
+    "bagged network": (BAGS, IMAGES, {"models": 2}, {"model": PartitionNetwork(network, max_epochs=9)}),
+    "moved records": (replace(PRIVATE, input_sigma=0.1), IMAGES, {"models": 20}, {}),
+    "own learner": (FEW, IMAGES, {}, {"model": Centroids()}),
+    "sparse": (FEW, sparse.csr_matrix(IMAGES.reshape(126, -1)), {}, {}),
+    "photos": (compose(FEW, NOISE), PHOTOS, {"image_size": 8, "draws": 9}, {}),
 }

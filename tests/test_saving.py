@@ -17,8 +17,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 
+import paper_repro
 from paper_repro import CertifiedClassifier, load_votes
+from paper_repro.theory.mechanisms import Mechanism
 from paper_repro.training.features import Strokes
+from paper_repro.training.learners import Learner
+from paper_repro.training.recipes import WITH_TORCH, WITHOUT_TORCH, built_in
 from paper_repro.training.weights import write_state
 
 HERE = Path(__file__).parent
@@ -33,6 +37,17 @@ def saved(tmp_path_factory):
         classifier.fit(x[:120], NAMES[:120]).save(folder / name)
         votes[name] = classifier.vote(x[120:], NAMES[120:], seed=7)
     return folder, votes
+
+
+def test_the_cases_cover_every_mechanism_and_learner(saved):
+    text, learners = "", set()
+    for name in CASES:
+        about = json.loads((saved[0] / name / "model.json").read_text())
+        text, learners = text + json.dumps(about["mechanism"]), {*learners, about["learner"]["kind"]}
+    public = {name: getattr(paper_repro, name) for name in paper_repro.__all__}
+    mechanisms = [name for name, item in public.items() if isinstance(item, type) and issubclass(item, Mechanism)]
+    assert len(mechanisms) >= 7 and [name for name in mechanisms if f'"{name}"' not in text] == []
+    assert learners == {"own", *(name for name in WITHOUT_TORCH | WITH_TORCH if issubclass(built_in(name), Learner))}
 
 
 def test_another_process_gives_the_same_certificates(saved):

@@ -15,7 +15,7 @@ from .tools import Commands, command
 if TYPE_CHECKING:
     from paper_repro.votes import Votes
 
-# %% ../../nbs/interface/05c_merge_command.ipynb #d48be994
+# %% ../../nbs/interface/05c_merge_command.ipynb #23dfbcc7
 def _holds(path: Path, votes: "Votes") -> bool:
     import numpy as np
 
@@ -31,10 +31,12 @@ def _holds(path: Path, votes: "Votes") -> bool:
 
 def _merge(args: Namespace) -> None:
     from paper_repro.common.files import check_writable
+    from paper_repro.common.progress import meter
     from paper_repro.votes import load_votes, merge
 
     check_writable(args.out, folder=False)
-    votes = merge([load_votes(path) for path in args.files])
+    with meter("merging", len(args.files)) as shown:
+        votes = merge([load_votes(path) for path in shown.over(args.files)])
     if not args.out.exists() or args.out.is_file() and not args.out.stat().st_size:
         votes.save(args.out)
     elif not (args.out.is_file() and _holds(args.out, votes)):

@@ -16,7 +16,7 @@ from .certify import add_mechanism, described
 from .run import add_workers
 from .tools import Add, Commands, add_threat, command, given, positive, print_table, text, threat
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #266ea458
+# %% ../../nbs/interface/05f_model_commands.ipynb #029f34ed
 def _own_code(args: Namespace) -> dict[str, Any]:
     "`--model` and `--features`, as objects."
     if not (args.model or args.features):
@@ -38,6 +38,12 @@ def _classes(names: str) -> Any:
     return class_names(int(names) if names.isdecimal() else [name.strip() for name in names.split(",")])
 
 
+def _reading(args: Namespace) -> dict[str, Any]:
+    "The flags about a table, as keywords for `read_data`."
+    decimal = {"point": ".", "comma": ","}.get(args.decimal)
+    return {"label": args.label, "ids": args.id, "text": args.text, "decimal": decimal, "wordy": args.allow_words}
+
+
 def _fit(args: Namespace) -> None:
     from paper_repro.classifier import CertifiedClassifier
     from paper_repro.common.files import check_writable
@@ -50,9 +56,7 @@ def _fit(args: Namespace) -> None:
     if (args.out / "model.json").exists():
         raise ValueError(f"{args.out} already holds a model; choose another --out, or delete it")
     check_writable(args.out, folder=True)
-    data = read_data(
-        args.data, "train", _classes(args.classes) if args.classes else (), args.label, args.id, text=args.text
-    )
+    data = read_data(args.data, "train", _classes(args.classes) if args.classes else (), **_reading(args))
     if not args.classes:
         seen = ",".join(sorted(map(str, set(data.y or ())))[:30])
         raise ValueError(
@@ -69,7 +73,7 @@ def _fit(args: Namespace) -> None:
         classifier.parts_.parent.rmdir()
     print(f"{args.out}: {mechanism.label}, fitted to {len(data.x):,} records")
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #acafd312
+# %% ../../nbs/interface/05f_model_commands.ipynb #6075133d
 def _predict(args: Namespace) -> None:
     import pandas as pd
 
@@ -82,7 +86,7 @@ def _predict(args: Namespace) -> None:
     recipe = classifier.ensemble_.recipe
     if recipe.layout["kind"] == "texts" and not args.text and args.data.suffix != ".npz":
         raise ValueError("this model reads texts; name their column with --text")
-    data = read_data(args.data, "test", recipe.classes, args.label, args.id, recipe.layout.get("columns"), args.text)
+    data = read_data(args.data, "test", recipe.classes, columns=recipe.layout.get("columns"), **_reading(args))
     votes = classifier.vote(data.x, data.y, **given(args, "seed"))
     table = votes.certify(**threat(args))
     if args.report is not None:
@@ -93,7 +97,7 @@ def _predict(args: Namespace) -> None:
         pd.DataFrame({f"{name}_" if name in table else name: list(ids) for name, ids in data.ids.items()} | dict(table))
     )
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #78f31e28
+# %% ../../nbs/interface/05f_model_commands.ipynb #21cc5199
 def _add_data(add: Add) -> None:
     add("data", type=Path, help="a CSV table, an .npz file, or a folder of images")
     add("--label", type=text, metavar="COLUMN", help="a table's label column (default: label)")
@@ -106,6 +110,15 @@ def _add_data(add: Add) -> None:
         help="a column that names rows, and is no input",
     )
     add("--text", type=text, metavar="COLUMN", help="the column of texts that is the whole input")
+    add("--decimal", choices=("point", "comma"), help="the decimal mark, which settles numbers like 1,234 and 1.234")
+    add(
+        "--allow-words",
+        type=text,
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column in which words among numbers, like 5+, are categories",
+    )
     add(
         "--features",
         action="append",

@@ -60,10 +60,13 @@ def positive(value: str) -> int:
         raise ArgumentTypeError(f"expected a positive whole number, not {value!r}")
     return int(value)
 
-# %% ../../nbs/interface/05a_command_tools.ipynb #a76186f5
+# %% ../../nbs/interface/05a_command_tools.ipynb #7f2f28cb
 def print_table(table: "pd.DataFrame", rows: int = 100_000) -> None:
     "Print `table` as CSV in which no text can be taken for a formula, so many `rows` at a time."
     from paper_repro.common.files import to_csv
+    from paper_repro.common.progress import meter, showing
 
-    for start in range(0, max(len(table), 1), rows):
-        sys.stdout.write(to_csv(table.iloc[start : start + rows], header=not start))
+    with showing(len(table) > rows and not sys.stdout.isatty()), meter("writing", len(table)) as shown:
+        for start in range(0, max(len(table), 1), rows):
+            sys.stdout.write(to_csv(piece := table.iloc[start : start + rows], header=not start))
+            shown.done += len(piece)

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['poison', 'smallest_attack', 'smallest_attacks']
 
-# %% ../../nbs/experiments/04a_aimed.ipynb #77304476
+# %% ../../nbs/experiments/04a_aimed.ipynb #8257235a
 from dataclasses import replace
 
 import numpy as np
-from tqdm import tqdm
 
+from ..common.progress import meter
 from ..training.data import Records
 from ..training.ensembles import Ensemble
 from ..training.inputs import Arrays
 from ..training.recipes import Recipe
 from ..training.runs import Run
 
-# %% ../../nbs/experiments/04a_aimed.ipynb #884fc576
+# %% ../../nbs/experiments/04a_aimed.ipynb #4af13cf4
 def _trained(recipe: Recipe, train: Records, workers: int | None) -> Ensemble:
-    (run := Run(recipe, train)).execute(workers=workers, progress=False)
+    (run := Run(recipe, train)).execute(workers=workers)
     return run.ensemble()
 
 
@@ -44,7 +44,7 @@ def poison(ensemble: Ensemble, train: Records, point: Records, most: int, worker
     turned = _ballots(_trained(recipe, train.plus(aimed), workers), point)[targets] == rival
     return aimed.rows(np.argsort(~turned, kind="stable")[:most])
 
-# %% ../../nbs/experiments/04a_aimed.ipynb #782812b6
+# %% ../../nbs/experiments/04a_aimed.ipynb #ac6374cf
 def smallest_attack(clean: Ensemble, train: Records, point: Records, workers: int | None = None) -> int:
     "The fewest poisoned copies that were seen to change the prediction at `point`; 0 if none did."
     before = clean.vote(point)
@@ -69,4 +69,5 @@ def smallest_attacks(run: Run, workers: int | None = None) -> list[int]:
     "`smallest_attack` for each of a run's test points."
     clean, test = _trained(run.recipe, run.train, workers), run.test
     points = [test.rows(slice(i, i + 1)) for i in range(len(test))] if test else []
-    return [smallest_attack(clean, run.train, point, workers) for point in tqdm(points, desc="attacks", delay=3)]
+    with meter("attacks", len(points)) as shown:
+        return [smallest_attack(clean, run.train, point, workers) for point in shown.over(points)]

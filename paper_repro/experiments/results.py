@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_experiments']
 
-# %% ../../nbs/experiments/06_results.ipynb #5deb3af5
+# %% ../../nbs/experiments/06_results.ipynb #7d6ca69f
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +16,12 @@ from uuid import uuid4
 import numpy as np
 
 from ..common.files import check_writable
+from ..common.progress import meter
 from .aimed import smallest_attacks
 from .definitions import Experiment
 from .estimates import estimate
 from ..saving import choose_probes, save_ensemble
+from ..training.runs import Run
 from ..training.workers import Executor, locally
 from ..votes import Votes, load_votes
 
@@ -51,7 +53,12 @@ def _save(experiment: Experiment, totals: Sequence[Votes], folder: Path) -> Iter
         print(f"{path}: {len(votes.models)} models, majority vote {votes.accuracy():.2%}")
         yield path
 
-# %% ../../nbs/experiments/06_results.ipynb #25fa40b1
+# %% ../../nbs/experiments/06_results.ipynb #a9719458
+def _prepared(experiment: Experiment, place: Mapping[str, Any], keep: bool) -> Run:
+    with meter(f"preparing {experiment.name}"):
+        return experiment.run(place, keep)
+
+
 def run_experiments(
     chosen: Sequence[Experiment],
     place: Mapping[str, Any],
@@ -65,16 +72,17 @@ def run_experiments(
     hours, written = 0.0, list[Path]()
     for experiment in chosen:
         check_writable(experiment.folder(place["out"]) / f"{experiment.name}.npz")
-        run = experiment.run(place, keep)
+        run = _prepared(experiment, place, keep)
         if run.recipe.encoder.costly:
             check_writable(place["cache"], folder=True)
         if models := sum(map(len, run.pending(shard))):
-            expected = estimate(run, models, cores := run.recipe.workers(workers))
+            with meter(f"timing {run.name}"):
+                expected = estimate(run, models, cores := run.recipe.workers(workers))
             hours += expected.hours
             print(f"{run.name}: {models} models to train on {cores} workers, {expected}", file=sys.stderr)
     print(f"in all: about {hours:,.2f} hours", file=sys.stderr)
     for experiment in chosen if train else []:
-        run, folder = experiment.run(place, keep), experiment.folder(place["out"])
+        run, folder = _prepared(experiment, place, keep), experiment.folder(place["out"])
         if not run.execute(shard, workers, executor):
             print(f"{run.name}: this shard is done, and {len(run.pending())} groups of other shards are not")
             continue

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIGURES', 'write_figures', 'paper_figure']
 
-# %% ../../nbs/figures/08_gallery.ipynb #87b2a9b4
+# %% ../../nbs/figures/08_gallery.ipynb #ea2bb0a5
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..common.checks import unknown
 from ..common.files import check_writable
+from ..common.progress import meter
 from .aimed import aimed_figure
 from .attack import attack_figure, planted_figure
 from .curves import Shelf
@@ -26,7 +27,7 @@ from .poisoning import POISONING, poisoning_figure
 from .style import Plot
 from .triggers import triggers_figure
 
-# %% ../../nbs/figures/08_gallery.ipynb #77ce1508
+# %% ../../nbs/figures/08_gallery.ipynb #eda4bb07
 FIGURES: dict[str, Callable[[Shelf], Plot]] = {
     "figure_02": lambda shelf: decomposition_figure(),
     **{f"figure_{number:02}": partial(poisoning_figure, number) for number in POISONING},
@@ -44,21 +45,25 @@ FIGURES: dict[str, Callable[[Shelf], Plot]] = {
 def write_figures(out: Path, votes: Path | None = None) -> None:
     "Write each figure to `out` as PNG, PDF and CSV, from the shipped votes or those in the folder `votes`."
     check_writable(out, folder=True)
-    shelf, plots = Shelf(votes), {}
-    for name, draw in FIGURES.items():
-        try:
-            plots[name] = draw(shelf)
-        except MissingVotes as missing:
-            old = f". {out / name}.png is from earlier votes" if (out / f"{name}.png").exists() else ""
-            print(f"skipped {name}: {missing}{old}", file=sys.stderr)
+    shelf, plots, skipped = Shelf(votes), {}, []
+    with meter("computing figures", len(FIGURES)) as shown:
+        for name, draw in shown.over(FIGURES.items()):
+            try:
+                plots[name] = draw(shelf)
+            except MissingVotes as missing:
+                old = f". {out / name}.png is from earlier votes" if (out / f"{name}.png").exists() else ""
+                skipped.append(f"skipped {name}: {missing}{old}\n")
+    sys.stderr.writelines(skipped)
     for name, plot in sorted(plots.items()):
-        plot.save(out / name)
+        with meter(f"drawing {name}"):
+            plot.save(out / name)
         print(out / f"{name}.png")
 
-# %% ../../nbs/figures/08_gallery.ipynb #28599a77
+# %% ../../nbs/figures/08_gallery.ipynb #c09a680b
 def paper_figure(number: int | str, votes: str | Path | None = None) -> Plot:
     "One of Figures 2 to 13, or another by its file's name, from the shipped votes or those in the folder `votes`."
     name = f"figure_{number:0>2}" if str(number).isdecimal() else str(number)
     if name not in FIGURES:
         raise unknown("figure", name, sorted(FIGURES))
-    return FIGURES[name](Shelf(votes))
+    with meter(f"computing {name}"):
+        return FIGURES[name](Shelf(votes))

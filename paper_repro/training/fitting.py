@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Change', 'record_noise', 'input_noise', 'encoded', 'Fitting', 'prepare', 'check_repeatable']
 
-# %% ../../nbs/training/19_fitting.ipynb #e2aa469b
+# %% ../../nbs/training/19_fitting.ipynb #64f65a0b
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
+from ..common.progress import meter, showing
 from ..theory.mechanisms import Smoothing
 from .data import Records
 from .inputs import Inputs, joined
@@ -36,7 +36,7 @@ def input_noise(x: Inputs, rng: np.random.Generator, sigma: float) -> Inputs:
     exact = x.numbers(exact=True)
     return x.like(np.add(exact, rng.normal(0, sigma, exact.shape), out=exact))
 
-# %% ../../nbs/training/19_fitting.ipynb #5a6cd54f
+# %% ../../nbs/training/19_fitting.ipynb #25f97bbc
 Change = Callable[[Inputs, slice], Inputs]
 
 
@@ -48,7 +48,7 @@ def encoded(
     if not (change or photos or encoder.extractors):
         return encoder(x)
     parts = []
-    with tqdm(desc="features", total=len(x), unit="input", delay=3, disable=not progress) as bar:
+    with showing(progress), meter("features", len(x)) as shown:
         for chunk in x.chunks(encoder.costly):
             part = x.rows(chunk)
             if change and photos:
@@ -62,10 +62,10 @@ def encoded(
             else:
                 done = [encoder(change(part, chunk) if change else part, workers, keep)]
             parts += done
-            bar.update(len(part))
+            shown.done += len(part)
     return joined(parts)
 
-# %% ../../nbs/training/19_fitting.ipynb #bc01577c
+# %% ../../nbs/training/19_fitting.ipynb #c8737db9
 @dataclass(frozen=True, eq=False)
 class Fitting:
     "A `recipe` with its sorted, encoded records. Make it with `prepare`."
@@ -84,7 +84,7 @@ class Fitting:
             x = self.x if isinstance(members, slice) and members == slice(None) else self.x.rows(members)
             if sigma := recipe.training.input_sigma:
                 add = partial(input_noise, rng=stream(recipe.seed, Purpose.INPUT_NOISE, model), sigma=sigma)
-                x = encoded(recipe, x, lambda part, _, add=add: add(part), keep=False)  # type: ignore[misc]
+                x = encoded(recipe, x, lambda part, _, add=add: add(part), keep=False, progress=True)  # type: ignore[misc]
             tasks.append(
                 Task(x, self.y[members], recipe.classes, recipe.seed, model, recipe.encoder.device, noise, folder)
             )

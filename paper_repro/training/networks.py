@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Checkpoint', 'augment', 'practice_noise', 'PrivateNetwork', 'PartitionNetwork']
 
-# %% ../../nbs/training/17_networks.ipynb #f6eeb842
+# %% ../../nbs/training/17_networks.ipynb #9ac0f9e0
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +23,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from ..common.checks import number, whole
 from ..common.files import write_bytes
+from ..common.progress import meter
 from ..theory.mechanisms import DPSGD, Smoothing
 from .batches import BLOCK, noise_source, poisson_batches, step_size
 from .clipping import Clipper, trainable
@@ -164,7 +165,7 @@ def practice_noise(
     starts = rng.integers(spare, size=records)
     return lambda part: strip.unfold(0, size, 1).index_select(0, torch.tensor(starts[part], device=device))
 
-# %% ../../nbs/training/17_networks.ipynb #cf1f4685
+# %% ../../nbs/training/17_networks.ipynb #78b1757f
 @dataclass(frozen=True)
 class PrivateNetwork(_NetworkLearner):
     """DP-SGD on every trainable parameter of the model that `factory` returns, with BatchNorm frozen.
@@ -234,7 +235,7 @@ class PrivateNetwork(_NetworkLearner):
         (task,), mechanism, device = tasks, stops[-1], choose_device(tasks[0].device)
         block = lru_cache(1)(lambda index: poisson_batches(task.stream(0, index), len(task.y), mechanism.sampling_rate))
         mixed, done, finished = choose_precision(self.precision, device) == "bfloat16", 0, []
-        with self._started(task, device) as model:
+        with self._started(task, device) as model, meter("steps", mechanism.steps) as shown:
             clipper = Clipper(model, tuple(task.x.layout()["shape"]), self.clip_norm, self.micro_batch, mixed)
             sums = clipper.zeros()
             for stop in stops:
@@ -243,6 +244,7 @@ class PrivateNetwork(_NetworkLearner):
                     steps, records = block(step // BLOCK)
                     self.step(clipper, task, mechanism, records[steps == step % BLOCK], task.stream(1, step), sums)
                     checkpoint.save(model, {"steps": step + 1}, now=step + 1 == stop.steps < mechanism.steps)
+                    shown.done = step + 1
                 done = stop.steps
                 finished.append(Listed([_finished(model, task)]))
         yield from finished
@@ -260,7 +262,7 @@ def _set_moments(optimizer: torch.optim.Optimizer, moments: Mapping[str, Tensor]
         state.setdefault(int(key.split()[0]), {})[key.split()[1]] = value
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
-# %% ../../nbs/training/17_networks.ipynb #19cc479a
+# %% ../../nbs/training/17_networks.ipynb #92bc0cd0
 @dataclass(frozen=True)
 class PartitionNetwork(_NetworkLearner):
     "Adam on the whole model that `factory` returns. The defaults are the paper's Appendix B."
@@ -304,7 +306,7 @@ class PartitionNetwork(_NetworkLearner):
     def fit(self, task: Task) -> Model:
         device, checkpoint = choose_device(task.device), Checkpoint(task, "adam")
         x, y = _tensor(task.x, device), torch.tensor(task.y, device=device)
-        with self._started(task, device) as model:
+        with self._started(task, device) as model, meter("epochs", self.max_epochs) as shown:
             optimizer = torch.optim.Adam(
                 trainable(model.train()), self.learning_rate, weight_decay=self.weight_decay, fused=True
             )
@@ -317,4 +319,5 @@ class PartitionNetwork(_NetworkLearner):
                 elif epoch - best_epoch >= self.patience:
                     break
                 checkpoint.save(model, {"progress": [epoch + 1, best, best_epoch], **_moments(optimizer)})
+                shown.done = epoch + 1
         return _finished(model, task)

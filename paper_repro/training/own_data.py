@@ -5,18 +5,27 @@
 # %% auto #0
 __all__ = ['train_and_vote']
 
-# %% ../../nbs/training/24_own_data.ipynb #00f3bd76
+# %% ../../nbs/training/24_own_data.ipynb #57c7df64
 from pathlib import Path
 from typing import Any
 
+from ..common.progress import showing
 from ..theory.mechanisms import Mechanism
-from .data import as_records
+from .data import Records, as_records, load_data
 from .recipes import make_recipe
 from .runs import Run
 from .workers import locally, on_ray
 from ..votes import Votes
 
-# %% ../../nbs/training/24_own_data.ipynb #82dd9225
+# %% ../../nbs/training/24_own_data.ipynb #644c4025
+def _both_sets(source: str | Path, classes: Any) -> tuple[Records, Records]:
+    if isinstance(source, Path) or not source.isalnum():
+        return load_data(source, classes)
+    from paper_repro.experiments.datasets import load_source  # released programs may pass a name, such as digits
+
+    return load_source(source, classes)
+
+
 def train_and_vote(
     train: Any,
     test: Any = None,
@@ -38,16 +47,12 @@ def train_and_vote(
     """
     if test is None and not isinstance(train, str | Path):
         raise ValueError("pass both train and test, or only the path of a folder or .npz file that holds both")
-    if test is None:
-        from paper_repro.experiments.datasets import load_source  # it also knows mnist, cifar10 and digits by name
-
-        records = load_source(train, classes)
-    else:
-        records = as_records(train, None, classes), as_records(test, None, classes)
-    recipe = make_recipe(mechanism, records[0], **options)
-    run = Run(recipe, *records, settings={"name": type(recipe.learner).__name__, "scale": "own data"}, folder=folder)
-    return (
-        run.votes(workers, progress)[-1]
-        if run.execute(shard, workers, on_ray(ray) if ray else locally, progress)
-        else None
-    )
+    with showing(progress):
+        if test is None:
+            records = _both_sets(train, classes)
+        else:
+            records = as_records(train, None, classes), as_records(test, None, classes)
+        recipe = make_recipe(mechanism, records[0], **options)
+        settings = {"name": type(recipe.learner).__name__, "scale": "own data"}
+        run = Run(recipe, *records, settings=settings, folder=folder)
+        return run.votes(workers)[-1] if run.execute(shard, workers, on_ray(ray) if ray else locally) else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recorded_seed', 'Parts', 'Run']
 
-# %% ../../nbs/training/23_runs.ipynb #d5c42bdb
+# %% ../../nbs/training/23_runs.ipynb #f1c2f9b8
 import json
 import shutil
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from .. import __version__
 from ..common.checks import whole
 from ..common.files import check_writable
+from ..common.progress import meter, showing
 from ..theory.records import to_record
 from .data import Records
 from .descriptions import describe
@@ -40,7 +40,7 @@ def recorded_seed(folder: Path, proposal: int | None = None) -> int | None:
     files = sorted(folder.glob("seed-*"), key=lambda file: (file.stat().st_mtime_ns, file.name))
     return int(files[0].name.removeprefix("seed-")) if files else None
 
-# %% ../../nbs/training/23_runs.ipynb #a09a2c57
+# %% ../../nbs/training/23_runs.ipynb #9185807e
 class Parts:
     "The finished groups of one run, in memory and, given a `folder`, on disk. `blanks` are its votes without counts."
 
@@ -90,14 +90,16 @@ class Parts:
 
     def collect(self) -> None:
         "Take in what earlier runs and other shards have saved."
-        for group in self.recipe.groups():
-            if group not in self.finished and (paths := self._paths(group)) and all(path.exists() for path in paths):
+        missing = [group for group in self.recipe.groups() if group not in self.finished]
+        saved = [group for group in missing if self.folder and all(path.exists() for path in self._paths(group))]
+        with meter("reading saved models", sum(map(len, saved))) as shown:
+            for group in shown.over(saved, len):
                 try:
-                    self._read(group, paths)
+                    self._read(group, self._paths(group))
                 except ValueError as error:
                     raise ValueError(f"{error}. Delete it and run again; only its models will be retrained") from error
 
-# %% ../../nbs/training/23_runs.ipynb #1031009d
+# %% ../../nbs/training/23_runs.ipynb #2baf98b5
 class Run:
     """Training under `recipe`, with votes on `test` if given, and with the weights if they are to be kept.
 
@@ -162,33 +164,28 @@ class Run:
             raise ValueError("shards need a folder to meet in")
         if self.folder and self.recipe.fresh:
             self.recipe = replace(self.recipe, seed=recorded_seed(self.folder, self.recipe.seed) or 0)
-        if groups := self.pending(shard):
-            self._train(
-                groups,
-                sum(map(len, self.recipe.groups()[shard[0] :: shard[1]])),
-                self.recipe.workers(workers),
-                executor,
-                progress,
-            )
-        self.parts.collect()
+        with showing(progress):
+            if groups := self.pending(shard):
+                total = sum(map(len, self.recipe.groups()[shard[0] :: shard[1]]))
+                self._train(groups, total, self.recipe.workers(workers), executor, progress)
+            self.parts.collect()
         if not self.pending() and self.folder:
             shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
         return not self.pending()
 
     def _train(self, groups: list[range], total: int, workers: int, executor: Executor, progress: bool) -> None:
         recipe, fitting = self.recipe, prepare(self.recipe, self.train, workers, progress)
-        check_repeatable(fitting)
+        with meter("trying the model"):
+            check_repeatable(fitting)
         query = ask(recipe, self.test.x, recipe.seed, workers, progress) if self.test and self.parts.blanks else None
         checkpoints = self.folder and self.folder.absolute() / "checkpoints" / str(recipe.seed)
         job, done = Job(fitting, query, self.parts.keep, checkpoints), total - sum(map(len, groups))
-        with tqdm(
-            desc=self.name, total=total, initial=done, unit="model", smoothing=0, delay=2, disable=not progress
-        ) as bar:
+        with meter(self.name, total, done, leave=True) as shown:
             for result in executor(job, groups, workers):
                 self.parts.add(result, recipe.seed)
                 for checkpoint in checkpoints.glob(f"{result.group.start}.*") if checkpoints else ():
                     checkpoint.unlink()
-                bar.update(len(result.group))
+                shown.done += len(result.group)
 
     def ensemble(self) -> Ensemble:
         "The kept models of a finished run."

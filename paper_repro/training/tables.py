@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NUMBER', 'DATE', 'check_spelt_columns', 'Table', 'categories', 'recoded']
 
-# %% ../../nbs/training/03_tables.ipynb #5cc9b15e
+# %% ../../nbs/training/03_tables.ipynb #cbbdbb2b
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from .inputs import Inputs, Rows, finite
+from .inputs import Inputs, Rows
 
 # %% ../../nbs/training/03_tables.ipynb #cd8b8bbb
 NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*")
@@ -80,7 +80,7 @@ def check_spelt_columns(frame: pd.DataFrame, reach: int, by_value: bool) -> None
                     "or make it a category"
                 )
 
-# %% ../../nbs/training/03_tables.ipynb #a157d8d8
+# %% ../../nbs/training/03_tables.ipynb #4e333f54
 def _stored(name: Any) -> Any:
     "A column's or category's name as plain data."
     return name if isinstance(name, str | int | float) else str(name)
@@ -121,7 +121,12 @@ class Table(Inputs):
                 f"the column {name!r} holds text, but noise, DP-SGD, neighbours and tensors need numbers; "
                 "to encode it, pass a FunctionTransformer or a fitted transformer as features="
             )
-        return finite(numbers.copy())
+        if (holes := ~np.isfinite(numbers).all(0)).any():
+            raise ValueError(
+                f"the column {self.data.columns[holes.argmax()]!r} holds NaN or infinite values, but noise, DP-SGD, "
+                "neighbours and tensors need numbers; fill them with a constant"
+            )
+        return numbers.copy()
 
     def like(self, numbers: np.ndarray) -> "Table":
         return Table(pd.DataFrame(numbers, columns=self.data.columns))

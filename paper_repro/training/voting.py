@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Copies', 'conform', 'Query', 'ask', 'needs_verdicts', 'deliberate']
 
-# %% ../../nbs/training/20_voting.ipynb #d8af35ac
+# %% ../../nbs/training/20_voting.ipynb #30323d75
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
+from ..common.progress import meter, showing
 from ..theory.certification import certificates
 from ..theory.confidence import ALPHA
 from ..theory.mechanisms import Threat
 from ..theory.nesting import noisy_copies
+from .data import counted_digests
 from .fitting import encoded
-from .inputs import CHUNK, Arrays, Inputs, digests
+from .inputs import CHUNK, Arrays, Inputs
 from .learners import Voters
 from .photos import Photos
 from .randomness import Purpose, stream
@@ -49,13 +50,13 @@ def conform(x: Inputs, recipe: Recipe) -> Inputs:
         return Table(pd.DataFrame(x.native(), columns=expected["columns"]))
     return Arrays(x.numbers()) if isinstance(x, Table) else x
 
-# %% ../../nbs/training/20_voting.ipynb #28de6aa0
+# %% ../../nbs/training/20_voting.ipynb #2e96093a
 Copies = Callable[[np.ndarray, np.random.Generator], Iterable[np.ndarray]]
 
 
 def _keys(x: Inputs) -> list[tuple[int, ...]]:
     seen: Counter[tuple[int, ...]] = Counter()
-    return [(*words, seen.update([words]) or seen[words]) for words in map(tuple, digests(x)[:, :2].tolist())]
+    return [(*words, seen.update([words]) or seen[words]) for words in map(tuple, counted_digests(x)[:, :2].tolist())]
 
 
 def _points(x: Inputs) -> Iterator[np.ndarray]:
@@ -77,7 +78,7 @@ def _batches(blocks: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
         count += len(block)
     yield np.concatenate(held)
 
-# %% ../../nbs/training/20_voting.ipynb #117b3862
+# %% ../../nbs/training/20_voting.ipynb #6bbad75a
 @dataclass(frozen=True, eq=False)
 class Query:
     "Inputs to be voted on, with test noise from `seed`. Make it with `ask`."
@@ -86,6 +87,7 @@ class Query:
     x: Inputs
     seed: int
     keys: Sequence[tuple[int, ...]] = ()
+    progress: bool = False
 
     def copies(self, make: Copies, index: int, workers: int = 1, keep: bool = False) -> Iterator[Inputs]:
         "The encoded copies that `make` gives of each point, one point after another."
@@ -96,16 +98,20 @@ class Query:
     def tally(self, voters: Voters, group: range) -> np.ndarray:
         "The counts of one `group` of models, as (points, classes)."
         recipe, classes = self.recipe, len(self.recipe.classes)
-        if recipe.noise is None:
-            return np.concatenate([voters.tally(part, classes)[0] for part in self.x.prepared(_pieces)])
-        each, done, counts = len(group) * recipe.draws, 0, np.zeros((len(self.x), classes), np.int64)
-        for copies in self.copies(partial(noisy_copies, recipe.noise, count=each), group.start):
-            point, copy = np.divmod(done + np.arange(len(copies)), each)
-            for model in np.unique(copy % len(group)):
-                mine = np.flatnonzero(copy % len(group) == model)
-                np.add.at(counts, (point[mine], voters.predict(copies.rows(mine), model)), 1)
-            done += len(copies)
-        return counts
+        each = len(group) * recipe.draws if recipe.noise else 1
+        many = len(self.x) * each > 100  # a bar for each group would slow a single query down
+        with showing(self.progress and many), meter("voting", len(self.x) * each) as shown:
+            if recipe.noise is None:
+                pieces = shown.over(self.x.prepared(_pieces), len)
+                return np.concatenate([voters.tally(part, classes)[0] for part in pieces])
+            done, counts = 0, np.zeros((len(self.x), classes), np.int64)
+            for copies in shown.over(self.copies(partial(noisy_copies, recipe.noise, count=each), group.start), len):
+                point, copy = np.divmod(done + np.arange(len(copies)), each)
+                for model in np.unique(copy % len(group)):
+                    mine = np.flatnonzero(copy % len(group) == model)
+                    np.add.at(counts, (point[mine], voters.predict(copies.rows(mine), model)), 1)
+                done += len(copies)
+            return counts
 
 
 def _pieces(x: Inputs) -> list[Inputs]:
@@ -116,10 +122,11 @@ def ask(recipe: Recipe, x: Inputs, seed: int, workers: int = 1, progress: bool =
     "Check `x`, and do the work that all models share."
     x = conform(x, recipe)
     if recipe.noise or hasattr(recipe.mechanism, "views"):
-        return Query(recipe, x, seed, _keys(x))
-    return Query(recipe, encoded(recipe, x, None, workers, progress=progress), seed)
+        with showing(progress):
+            return Query(recipe, x, seed, _keys(x), progress)
+    return Query(recipe, encoded(recipe, x, None, workers, progress=progress), seed, progress=progress)
 
-# %% ../../nbs/training/20_voting.ipynb #6bd80566
+# %% ../../nbs/training/20_voting.ipynb #bee311de
 def _verdicts(recipe: Recipe, groups: Sequence[Voters], x: Inputs) -> tuple[np.ndarray, np.ndarray]:
     "The ensemble's counts on encoded inputs, and a class and a radius for each."
     tallies = [voters.tally(x, len(recipe.classes)) for voters in groups]
@@ -138,17 +145,15 @@ def deliberate(
     query: Query, groups: Sequence[Voters], workers: int = 1, progress: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     "Counts (points, classes) and verdicts (points, views, 2) from all the models together."
-    recipe, bar = query.recipe, partial(tqdm, desc="voting", unit="input", delay=3, disable=not progress)
+    recipe = query.recipe
     nested: Any = recipe.mechanism
-    if not hasattr(nested, "views"):
-        counts, verdicts = map(
-            np.concatenate, zip(*(_verdicts(recipe, groups, part) for part in bar(_pieces(query.x), unit="batch")))
-        )
-        return counts, verdicts[:, None]
-    each, found = nested.view_count(recipe.draws), []
-    with bar(total=len(query.x) * each) as shown:
-        for views in query.copies(partial(nested.views, count=each), 0, workers, keep=not recipe.fresh):
-            found.append(_verdicts(recipe, groups, views)[1])
-            shown.update(len(views))
+    each = nested.view_count(recipe.draws) if hasattr(nested, "views") else 1
+    with showing(progress), meter("voting", len(query.x) * each) as shown:
+        if not hasattr(nested, "views"):
+            tallies = [_verdicts(recipe, groups, part) for part in shown.over(_pieces(query.x), len)]
+            counts, verdicts = map(np.concatenate, zip(*tallies))
+            return counts, verdicts[:, None]
+        copies = query.copies(partial(nested.views, count=each), 0, workers, keep=not recipe.fresh)
+        found = [_verdicts(recipe, groups, views)[1] for views in shown.over(copies, len)]
     verdicts = np.stack([nested.summary(point) for point in np.concatenate(found).reshape(-1, each, 2)])
     return np.stack([np.bincount(point[:, 0], minlength=len(recipe.classes)) for point in verdicts]), verdicts

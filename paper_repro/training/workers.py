@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Executor', 'WORTH_PROCESSES', 'Result', 'Job', 'work', 'locally', 'ray_address', 'on_ray']
 
-# %% ../../nbs/training/21_workers.ipynb #3e87d75d
+# %% ../../nbs/training/21_workers.ipynb #9f12ae60
 import logging
 import multiprocessing
 import os
@@ -20,6 +20,7 @@ import numpy as np
 import psutil
 from joblib import Parallel, delayed
 
+from ..common.progress import listening, relayed
 from .fitting import Fitting
 from .learners import Voters
 from .randomness import one_thread
@@ -52,7 +53,7 @@ def work(job: Job, group: range) -> Result:
         counts = [job.query.tally(voters, group) for voters in stops] if job.query else []
     return Result(group, counts, stops[-1] if job.keep else None, time.perf_counter() - start)
 
-# %% ../../nbs/training/21_workers.ipynb #dbbffbbf
+# %% ../../nbs/training/21_workers.ipynb #364564cc
 Executor = Callable[[Job, Sequence[range], int], Iterator[Result]]
 WORTH_PROCESSES = 6.0  # seconds
 
@@ -84,11 +85,12 @@ def locally(job: Job, groups: Sequence[range], workers: int) -> Iterator[Result]
             "initializer": _follow,
             "initargs": (os.getpid(),),
         }
-        yield from Parallel(min(workers, len(left)), backend="loky", **options)(
-            delayed(work)(job, group) for group in left
-        )
+        with listening() as notes:
+            yield from Parallel(min(workers, len(left)), backend="loky", **options)(
+                delayed(relayed)(notes, work, job, group) for group in left
+            )
 
-# %% ../../nbs/training/21_workers.ipynb #7ddf33c8
+# %% ../../nbs/training/21_workers.ipynb #454baa9c
 def ray_address(address: str) -> str:
     "`auto` or the `HOST:PORT` of a running cluster. Anything that would make Ray start one is refused."
     address = address.strip()
@@ -116,8 +118,8 @@ def on_ray(address: str) -> Executor:
         gpus = int(
             recipe.learner.uses_torch and recipe.encoder.device != "cpu" and ray.cluster_resources().get("GPU", 0) > 0
         )
-        task, shared = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=5)(work), ray.put(job)
-        pending = [task.remote(shared, group) for group in groups]
+        task, shared = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=5)(relayed), ray.put(job)
+        pending = [task.remote(None, work, shared, group) for group in groups]
         while pending:
             (ready,), pending = ray.wait(pending)
             yield ray.get(ready)
