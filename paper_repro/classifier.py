@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CertifiedClassifier', 'certified_scorer']
 
-# %% ../nbs/classifier/02_classifier.ipynb #c636cced
+# %% ../nbs/classifier/02_classifier.ipynb #4952ce07
 from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,10 +25,11 @@ from .training.data import as_records, label_array
 from .training.ensembles import Ensemble
 from .training.recipes import make_recipe
 from .training.runs import Run
+from .training.tables import Table
 from .training.workers import locally, on_ray
 from .votes import Votes
 
-# %% ../nbs/classifier/02_classifier.ipynb #e91793b7
+# %% ../nbs/classifier/02_classifier.ipynb #e5a7277f
 @dataclass(eq=False, repr=False)
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """An ensemble, trained under `mechanism`, whose predictions come with certificates.
@@ -95,6 +97,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
             run = Run(make_recipe(records=records, **options), records, folder=folder)
             if run.execute(shard, workers, on_ray(ray) if ray else locally):
                 self.ensemble_, self.probes_ = run.ensemble(), choose_probes(records)
+                self.column_types_ = records.x.types() if isinstance(records.x, Table) else []
         self.parts_: Any = run.folder
         return self
 
@@ -111,6 +114,21 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def classes_(self) -> np.ndarray:
         "The labels, in the order of the votes' columns."
         return label_array(self._fitted.recipe.classes)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        "The columns of the table that it was fitted to."
+        return np.array(self._layout("columns"), object)
+
+    @property
+    def n_features_in_(self) -> int:
+        "How many numbers or cells make up one input."
+        return prod(self._layout("shape"))
+
+    def _layout(self, key: str) -> Any:
+        if key not in (layout := self._fitted.recipe.layout):
+            raise AttributeError(f"{layout['kind']} have no fixed {key}")
+        return layout[key]
 
     @property
     def seed_(self) -> int | list[int]:
@@ -141,7 +159,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def save(self, folder: str | Path) -> None:
         "Write the fitted classifier into `folder`, all or nothing. Your own code is not stored."
         with showing(self.progress):
-            save_ensemble(self._fitted, self.probes_, Path(folder))
+            save_ensemble(self._fitted, self.probes_, Path(folder), self.column_types_)
 
     @classmethod
     def load(
@@ -156,9 +174,11 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     ) -> Self:
         "Read a saved classifier, running no code from it. Your own `model` or `features` must be passed again."
         with showing(progress):
-            ensemble, probes = load_ensemble(Path(folder), model, features, device, Path(cache) if cache else None)
+            ensemble, probes, types = load_ensemble(
+                Path(folder), model, features, device, Path(cache) if cache else None
+            )
         loaded = cls(**ensemble.recipe.options(), progress=progress)
-        loaded.ensemble_, loaded.probes_ = ensemble, probes
+        loaded.ensemble_, loaded.probes_, loaded.column_types_ = ensemble, probes, types
         return loaded
 
 # %% ../nbs/classifier/02_classifier.ipynb #349f1bdc

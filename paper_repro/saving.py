@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FORMAT', 'PLAIN', 'choose_probes', 'save_ensemble', 'load_ensemble']
 
-# %% ../nbs/classifier/01_saving.ipynb #e809428f
+# %% ../nbs/classifier/01_saving.ipynb #69b4306e
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -174,12 +175,12 @@ def _json(value: Any) -> str:
 
     return json.dumps(value, indent=1, default=plain)
 
-# %% ../nbs/classifier/01_saving.ipynb #a9d3f725
+# %% ../nbs/classifier/01_saving.ipynb #b02decc8
 PLAIN = ("layout", "models", "draws", "seed", "fresh", "noisy_training")
 
 
-def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
-    "Write `ensemble` into `folder`, all or nothing. `probes` come from `choose_probes`."
+def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path, column_types: Sequence[str] = ()) -> None:
+    "Write `ensemble` into `folder`, all or nothing. `probes` are from `choose_probes`, and the types a table's."
     recipe, index, weights = ensemble.recipe, folder / "model.json", folder / f"weights-{uuid4().hex[:8]}"
     learner: Any = recipe.learner
     earlier, (probes, behaviour) = _about(folder)["weights"] if index.exists() else None, _signature(ensemble, probes)
@@ -197,6 +198,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
         "settings": ensemble.settings,
         "data": ensemble.data,
         "probes": probes if behaviour else None,
+        "column_types": list(column_types),
         "weights": weights.name,
     }
     try:
@@ -221,7 +223,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
     if earlier:
         shutil.rmtree(folder / earlier, ignore_errors=True)
 
-# %% ../nbs/classifier/01_saving.ipynb #39f9e6c4
+# %% ../nbs/classifier/01_saving.ipynb #ef27dc8e
 def _about(folder: Path) -> dict[str, Any]:
     try:
         about = json.loads((folder / "model.json").read_bytes())
@@ -239,8 +241,8 @@ def _about(folder: Path) -> dict[str, Any]:
 
 def load_ensemble(
     folder: Path, model: Any = None, features: Any = None, device: str = "auto", cache: Path | None = None
-) -> tuple[Ensemble, Any]:
-    "The ensemble in `folder`, and its probes. `model` and `features` are the user's own code, if it had any."
+) -> tuple[Ensemble, Any, list[str]]:
+    "The ensemble in `folder`, its probes and its column types. `model` and `features` are the user's own code."
     about = _about(folder)
     try:
         weights, classes, shape = folder / about["weights"], tuple(about["classes"]), about["image_shape"]
@@ -264,4 +266,4 @@ def load_ensemble(
         raise ValueError(f"{folder} is damaged: its weights do not match its number of models")
     if model is not None or features is not None:
         _check_behaviour(read_state(weights / "behaviour.safetensors"), _behaviour(ensemble, about["probes"]))
-    return ensemble, about["probes"]
+    return ensemble, about["probes"], about.get("column_types", [])

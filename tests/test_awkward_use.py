@@ -187,3 +187,18 @@ def test_loosely_written_networks_train(factory, tmp_path):
     assert CertifiedClassifier(private, 2, model=factory, models=1, seed=0).fit(x, Y).score(x, Y) > 0.9
     five(model=(learner := PartitionNetwork(factory, 0.1, max_epochs=20))).fit(x, Y).save(tmp_path)
     assert CertifiedClassifier.load(tmp_path, model=learner).score(x, Y) > 0.9
+
+
+def test_a_single_input_gets_advice_and_scikit_learn_gets_its_attributes():
+    table, photos = five().fit(FRAME, Y), five().fit([Image.new("L", (4, 4), i) for i in range(4)], [0, 0, 1, 1])
+    for classifier, x, advice in [
+        (table, X[0], r"x\[None\]"),
+        (table, X[0].tolist(), r"x\[None\]"),
+        (table, FRAME.to_dict("records"), "pd.DataFrame"),
+        (photos, Image.new("L", (4, 4)), "in a list"),
+        (photos, ["cat.png"], "pathlib.Path"),
+    ]:
+        with pytest.raises(ValueError, match=advice):
+            classifier.predict(x)
+    assert (table.n_features_in_, table.feature_names_in_.tolist()) == (4, list("abcd"))
+    assert not hasattr(photos, "feature_names_in_") and not hasattr(five(), "n_features_in_")

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from paper_repro import DPA, CertifiedClassifier
 from paper_repro.datafiles import read_data
 
 CLEAN = pd.DataFrame({"income": [1200.5, -300, np.nan, 1234567], "town": ["Zürich", "Oslo", "Oslo", "Rome"]})
@@ -37,7 +38,7 @@ def read(path, **options):
     ids=lambda incomes: ascii(incomes[0]),
 )
 def test_numbers_as_spreadsheets_show_them(tmp_path, incomes, sep):
-    x, y, _ = read(write(tmp_path / "a.csv", incomes, ["Zu\u0308rich", "Ｏｓｌｏ", "Oslo", "Rome"], sep))
+    x, y, _ = read(write(tmp_path / "a.csv", incomes, ["Zu\u0308rich", " Oslo ", "Oslo", "Rome"], sep))
     pd.testing.assert_frame_equal(x, CLEAN)
     assert y == ["yes", "no", "yes", "no"]
 
@@ -105,3 +106,25 @@ def test_the_commands_take_the_flags_that_their_messages_name(cli, refused):
     Path("holes.csv").write_text("income,label\n1,0\n#DIV/0!,1\n")
     neighbours = ["--classes", 2, "--mechanism", "Neighbours(k=1)", "--out", "other"]
     refused("the column 'income' holds NaN", "fit", "holes.csv", *neighbours)
+
+
+def test_predict_knows_the_types_of_a_model_from_python(cli, refused):
+    days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=90), "size": 1, "rooms": ["2", "many", "5+"] * 30})
+    fitted = CertifiedClassifier(DPA(partitions=5), 2).fit(days, days.day.dt.month.eq(3).astype(int))
+    fitted.save("model")
+    days.loc[3, "day"] = pd.NaT
+    days.to_csv("all.csv", index=False)
+    assert cli("predict", "model", "all.csv")[1] == fitted.certify(days).to_csv(index=False, lineterminator="\n")
+    assert set(fitted.predict(days)) == {0, 1}
+    rows = {"2024-01-31,big,2": "'big' in", "01/02/2024,1,2": "expects a date", "2024-01-31,1,1/2/24": "like a date"}
+    for row, cause in rows.items():
+        Path("one.csv").write_text(f"day,size,rooms\n{row}\n")
+        refused(cause, "predict", "model", "one.csv")
+
+
+def test_a_file_that_does_not_suit_the_model_is_named(cli, refused):
+    pd.DataFrame({"review": [f"film {i}" for i in range(30)], "label": [0, 1] * 15}).to_csv("a.csv")
+    status, _, err = cli("fit", "a.csv", "--classes", 2, "--partitions", 3, "--out", "words")
+    assert status == 0 and "'review' is of no use" in err
+    CertifiedClassifier(DPA(partitions=3), 2).fit(np.eye(4), [0, 1, 0, 1]).save("model")
+    refused("fitted to arrays", "predict", "model", "a.csv")

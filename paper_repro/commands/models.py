@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['declare']
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #7bb83a72
+# %% ../../nbs/interface/05f_model_commands.ipynb #fe4a7c1b
 import shutil
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from .certify import add_mechanism, described
 from .run import add_workers
 from .tools import Add, Commands, add_threat, command, given, positive, print_table, text, threat
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #029f34ed
+# %% ../../nbs/interface/05f_model_commands.ipynb #791bcb8c
 def _own_code(args: Namespace) -> dict[str, Any]:
     "`--model` and `--features`, as objects."
     if not (args.model or args.features):
@@ -44,6 +45,14 @@ def _reading(args: Namespace) -> dict[str, Any]:
     return {"label": args.label, "ids": args.id, "text": args.text, "decimal": decimal, "wordy": args.allow_words}
 
 
+def _warn_of_unique_words(x: Any) -> None:
+    "Our own heads take each word for a category, and learn nothing from one that occurs once."
+    for name, column in x.select_dtypes(exclude="number").items() if hasattr(x, "columns") else ():
+        if column.nunique() > max(0.9 * len(column), 20):
+            advice = "If it names the rows, give --id; if it is free text, --text and --features"
+            warnings.warn(f"the column {name!r} is of no use: nearly all its words differ. {advice}", stacklevel=1)
+
+
 def _fit(args: Namespace) -> None:
     from paper_repro.classifier import CertifiedClassifier
     from paper_repro.common.files import check_writable
@@ -67,18 +76,20 @@ def _fit(args: Namespace) -> None:
     if not hasattr(classifier.fit(data.x, data.y, folder=args.out, shard=args.shard, ray=args.ray), "classes_"):
         print(f"{args.out}: this shard is done, and others are not")
         return
+    if not (args.model or args.features):
+        _warn_of_unique_words(data.x)
     classifier.save(args.out)
     shutil.rmtree(classifier.parts_, ignore_errors=True)
     with suppress(OSError):  # unless another run's work is in it
         classifier.parts_.parent.rmdir()
     print(f"{args.out}: {mechanism.label}, fitted to {len(data.x):,} records")
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #6075133d
+# %% ../../nbs/interface/05f_model_commands.ipynb #a5c34c76
 def _predict(args: Namespace) -> None:
     import pandas as pd
 
     from paper_repro.classifier import CertifiedClassifier
-    from paper_repro.datafiles import read_data
+    from paper_repro.datafiles import is_table, read_data
     from paper_repro.reports import accuracy_report
     from paper_repro.theory.nesting import largest_trigger
 
@@ -86,7 +97,14 @@ def _predict(args: Namespace) -> None:
     recipe = classifier.ensemble_.recipe
     if recipe.layout["kind"] == "texts" and not args.text and args.data.suffix != ".npz":
         raise ValueError("this model reads texts; name their column with --text")
-    data = read_data(args.data, "test", recipe.classes, columns=recipe.layout.get("columns"), **_reading(args))
+    kind, columns = recipe.layout["kind"], recipe.layout.get("columns")
+    if is_table(args.data) and kind not in ("tables", "texts"):
+        raise ValueError(
+            f"this model was fitted to {kind}, which have no named columns; give it an .npz file or images"
+        )
+    data = read_data(
+        args.data, "test", recipe.classes, columns=columns, types=classifier.column_types_, **_reading(args)
+    )
     votes = classifier.vote(data.x, data.y, **given(args, "seed"))
     table = votes.certify(**threat(args))
     if args.report is not None:

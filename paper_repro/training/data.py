@@ -6,13 +6,14 @@
 __all__ = ['as_inputs', 'class_names', 'label_array', 'class_indices', 'counted_digests', 'Records', 'as_records', 'read_arrays',
            'load_data']
 
-# %% ../../nbs/training/05_data.ipynb #09fedfe4
+# %% ../../nbs/training/05_data.ipynb #2ba44fb0
 import hashlib
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,14 @@ from .photos import Photos, image_files, labelled_files, read_photo
 from .randomness import reseed, seeded
 from .tables import Table
 
-# %% ../../nbs/training/05_data.ipynb #0c7134e2
+# %% ../../nbs/training/05_data.ipynb #9b35ccfc
 def _from_list(items: list[Any]) -> Inputs:
     if not items:
         raise ValueError("there are no inputs")
+    if isinstance(items[0], Mapping):
+        raise ValueError("the inputs are dictionaries; pass pd.DataFrame(them)")
+    if all(isinstance(item, Real) for item in items):
+        raise ValueError("expected a batch of inputs, not one vector; pass x[None], or x[:, None] for one feature")
     if any(isinstance(item, str) for item in items):
         if others := [i for i, item in enumerate(items) if not isinstance(item, str)]:
             raise ValueError(
@@ -66,18 +71,21 @@ def as_inputs(x: Any) -> Inputs:
     if isinstance(x, list | tuple):
         return _from_list(list(x))
     array = np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
-    if array.dtype.kind in "OUT" and array.ndim in (1, 2):
+    if array.ndim == 1 or array.ndim == 2 and array.dtype.kind in "OUT":
         return _from_list(array.tolist()) if array.ndim == 1 else Table(pd.DataFrame(array))
     return Arrays(checked_array(array))
 
-# %% ../../nbs/training/05_data.ipynb #bba77fe2
+# %% ../../nbs/training/05_data.ipynb #59592335
 def _read_dataset(dataset: Any) -> tuple[Inputs, list[Any] | None]:
     if hasattr(dataset, "batch_sampler"):
         raise ValueError(
             "pass the DataLoader's .dataset: its sampler would void the certificate, so we draw the batches"
         )
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")) or isinstance(dataset, Mapping):
-        raise ValueError(f"expected inputs, (x, y) or a dataset with a length, not a {type(dataset).__name__}")
+        raise ValueError(
+            f"expected inputs, (x, y) or a dataset with a length, not a {type(dataset).__name__}; "
+            "put a single input in a list"
+        )
 
     def read(indices: Iterable[int]) -> tuple[Inputs, list[Any] | None]:
         inputs, labels = [], []

@@ -80,7 +80,7 @@ def check_spelt_columns(frame: pd.DataFrame, reach: int, by_value: bool) -> None
                     "or make it a category"
                 )
 
-# %% ../../nbs/training/03_tables.ipynb #4e333f54
+# %% ../../nbs/training/03_tables.ipynb #138aabb7
 def _stored(name: Any) -> Any:
     "A column's or category's name as plain data."
     return name if isinstance(name, str | int | float) else str(name)
@@ -130,6 +130,11 @@ class Table(Inputs):
 
     def like(self, numbers: np.ndarray) -> "Table":
         return Table(pd.DataFrame(numbers, columns=self.data.columns))
+
+    def types(self) -> list[str]:
+        "Whether each column is declared as a `number`, a `date` or `other`."
+        names = {"i": "number", "u": "number", "f": "number", "M": "date"}
+        return [names.get(dtype.kind, "other") for dtype in self.data.dtypes]
 
     def layout(self) -> dict[str, Any]:
         return {

@@ -29,7 +29,7 @@ from .randomness import Purpose, stream
 from .recipes import Recipe
 from .tables import Table
 
-# %% ../../nbs/training/20_voting.ipynb #56e3c4c2
+# %% ../../nbs/training/20_voting.ipynb #dc26e48f
 def conform(x: Inputs, recipe: Recipe) -> Inputs:
     "`x` in the form that `recipe` was made for, or an error that says how it differs."
     expected, given = recipe.layout, x.layout()
@@ -43,6 +43,8 @@ def conform(x: Inputs, recipe: Recipe) -> Inputs:
         return x if recipe.encoder.shape or isinstance(x, Photos) else Photos(list(x.data))
     if isinstance(x, Photos) and recipe.encoder.shape:
         return x
+    if x.kind == "texts" and expected["kind"] == Photos.kind:
+        raise ValueError("the models were trained on photos, and strings are texts; pass each file as a pathlib.Path")
     if given.get("shape") != expected.get("shape") or "shape" not in given and x.kind != expected["kind"]:
         was, now = (f"{layout['kind']} of shape {layout.get('shape', 'any')}" for layout in (expected, given))
         raise ValueError(f"the models were trained on {was}, but were given {now}")
