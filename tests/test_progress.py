@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from joblib.externals.loky import get_reusable_executor
 from PIL import Image
 from saved_cases import FEW, IMAGES, LABELS, NOISE, PRIVATE, network
 from torch.utils.data import TensorDataset
@@ -114,7 +115,7 @@ class Waiting(RidgeHead):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-def test_the_bar_shows_the_steps_of_a_model_that_has_not_finished(processes, eager, monkeypatch, tmp_path):
+def test_the_bar_shows_the_steps_of_a_model_that_has_not_finished(processes, eager, monkeypatch, tmp_path, request):
     class Screen(io.StringIO):
         def write(self, text):
             if "0/2" in text and "steps 7/9" in text:
@@ -122,6 +123,7 @@ def test_the_bar_shows_the_steps_of_a_model_that_has_not_finished(processes, eag
             return super().write(text)
 
     monkeypatch.setattr(sys, "stderr", screen := Screen())
+    request.addfinalizer(lambda: get_reusable_executor(reuse=True).shutdown())  # later tests need another import path
     monkeypatch.setattr(workers, "WORTH_PROCESSES", 0)
     CertifiedClassifier(DPA(partitions=2), 3, model=Waiting(seen=tmp_path / "seen"), workers=processes).fit(
         IMAGES, LABELS
