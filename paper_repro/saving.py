@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FORMAT', 'PLAIN', 'choose_probes', 'save_ensemble', 'load_ensemble']
 
-# %% ../nbs/classifier/01_saving.ipynb #84b1ddcd
+# %% ../nbs/classifier/01_saving.ipynb #69b4306e
 import json
 import shutil
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from scipy import sparse
 
 from . import __version__
 from .common.files import write_bytes
+from .common.progress import meter
 from .theory.records import from_record, to_record
 from .training.data import Records
 from .training.descriptions import describe
@@ -173,12 +175,12 @@ def _json(value: Any) -> str:
 
     return json.dumps(value, indent=1, default=plain)
 
-# %% ../nbs/classifier/01_saving.ipynb #b0219ef0
+# %% ../nbs/classifier/01_saving.ipynb #b02decc8
 PLAIN = ("layout", "models", "draws", "seed", "fresh", "noisy_training")
 
 
-def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
-    "Write `ensemble` into `folder`, all or nothing. `probes` come from `choose_probes`."
+def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path, column_types: Sequence[str] = ()) -> None:
+    "Write `ensemble` into `folder`, all or nothing. `probes` are from `choose_probes`, and the types a table's."
     recipe, index, weights = ensemble.recipe, folder / "model.json", folder / f"weights-{uuid4().hex[:8]}"
     learner: Any = recipe.learner
     earlier, (probes, behaviour) = _about(folder)["weights"] if index.exists() else None, _signature(ensemble, probes)
@@ -196,16 +198,18 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
         "settings": ensemble.settings,
         "data": ensemble.data,
         "probes": probes if behaviour else None,
+        "column_types": list(column_types),
         "weights": weights.name,
     }
     try:
         write_state(weights / "behaviour.safetensors", behaviour)
         if about["stores_estimator"]:
             write_state(weights / "estimator.safetensors", learner.template())
-        for group, voters in zip(recipe.groups(), ensemble.voters):
-            write_state(weights / f"{group.start:06}.safetensors", voters.state())
-        first = learner.restore(read_state(weights / "000000.safetensors"), recipe.classes, recipe.encoder.device)
-        now = _behaviour(replace(ensemble, voters=[first, *ensemble.voters[1:]]), probes)
+        with meter("saving", recipe.models) as shown:
+            for group, voters in zip(shown.over(recipe.groups(), len), ensemble.voters):
+                write_state(weights / f"{group.start:06}.safetensors", voters.state())
+            first = learner.restore(read_state(weights / "000000.safetensors"), recipe.classes, recipe.encoder.device)
+            now = _behaviour(replace(ensemble, voters=[first, *ensemble.voters[1:]]), probes)
         try:
             _check_behaviour(behaviour, now)
         except ValueError:
@@ -219,7 +223,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path) -> None:
     if earlier:
         shutil.rmtree(folder / earlier, ignore_errors=True)
 
-# %% ../nbs/classifier/01_saving.ipynb #87d57bd9
+# %% ../nbs/classifier/01_saving.ipynb #ef27dc8e
 def _about(folder: Path) -> dict[str, Any]:
     try:
         about = json.loads((folder / "model.json").read_bytes())
@@ -237,8 +241,8 @@ def _about(folder: Path) -> dict[str, Any]:
 
 def load_ensemble(
     folder: Path, model: Any = None, features: Any = None, device: str = "auto", cache: Path | None = None
-) -> tuple[Ensemble, Any]:
-    "The ensemble in `folder`, and its probes. `model` and `features` are the user's own code, if it had any."
+) -> tuple[Ensemble, Any, list[str]]:
+    "The ensemble in `folder`, its probes and its column types. `model` and `features` are the user's own code."
     about = _about(folder)
     try:
         weights, classes, shape = folder / about["weights"], tuple(about["classes"]), about["image_shape"]
@@ -252,17 +256,14 @@ def load_ensemble(
             **plain,
             group=about["group"],
         )
-        states = (read_state(weights / f"{group.start:06}.safetensors") for group in recipe.groups())
-        ensemble = Ensemble(
-            recipe,
-            [recipe.learner.restore(state, classes, device) for state in states],
-            about["settings"],
-            about["data"],
-        )
+        with meter("loading", recipe.models) as shown:
+            files = (weights / f"{group.start:06}.safetensors" for group in shown.over(recipe.groups(), len))
+            voters = [recipe.learner.restore(read_state(file), classes, device) for file in files]
+        ensemble = Ensemble(recipe, voters, about["settings"], about["data"])
     except (KeyError, TypeError, FileNotFoundError, BadZipFile) as error:
         raise ValueError(f"{folder} is damaged ({error!r}{getattr(error, 'filename', '')})") from error
     if list(map(len, ensemble.voters)) != list(map(len, recipe.groups())):
         raise ValueError(f"{folder} is damaged: its weights do not match its number of models")
     if model is not None or features is not None:
         _check_behaviour(read_state(weights / "behaviour.safetensors"), _behaviour(ensemble, about["probes"]))
-    return ensemble, about["probes"]
+    return ensemble, about["probes"], about.get("column_types", [])
