@@ -1,10 +1,8 @@
 """The accountant against independent values, and at the edges of its range."""
 
-import io
-import sys
 import tracemalloc
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +11,7 @@ import pytest
 from scipy.stats import binom, norm
 
 from paper_repro import DPA, DPSGD, GaussianSmoothing, certified_radius, certify, compose, tradeoff
+from paper_repro.common.progress import Meter
 from paper_repro.theory import blocks, dpsgd_pairs, losses, radius
 from paper_repro.theory.duality import pair_tradeoff
 from paper_repro.theory.mechanisms import MAX_RADIUS, Mechanism, Threat
@@ -327,15 +326,11 @@ def test_optimistic_distributions_are_refused_whatever_their_attributes_are_call
 
 
 @pytest.mark.parametrize("mechanism", [DPA(partitions=100), CIFAR, Sampled(0.01)])
-@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 1e-9, True), (True, 1e9, False), (False, 1e-9, False)])
-def test_only_slow_searches_show_progress(monkeypatch, mechanism, terminal, delay, shown):
-    stderr = type("Stream", (io.StringIO,), {"isatty": lambda self: terminal})()
-    monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    monkeypatch.setattr(radius, "PROGRESS_DELAY", delay)
-    monkeypatch.setattr(radius, "tqdm", partial(radius.tqdm, mininterval=0))
+def test_a_search_counts_its_points_to_the_end(monkeypatch, mechanism):
+    meters = []
+    monkeypatch.setattr(radius, "meter", lambda *args: nullcontext(meters.append(Meter(*args)) or meters[-1]))
     certified_radius(mechanism, [0.99, 0.9, 0.6, 0.3], [0.01, 0.05, 0.3, 0.3])
-    assert "certifying: 100%" in stderr.getvalue() if shown else stderr.getvalue() == ""
+    assert [(each.name, each.done) for each in meters] == [("certifying", meters[0].total)]
 
 
 @pytest.mark.parametrize(("shift", "expected"), [(0.5, 122), (1.0, 62)])

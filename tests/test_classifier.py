@@ -295,8 +295,9 @@ for mechanism, model in [(dpa, None), (compose(dpa, noise), GaussianNB()), (nest
     CertifiedClassifier(mechanism, 2, model=model).fit(x, y).save("model")
     CertifiedClassifier.load("model").certify(x[:3])
 train_and_vote((x, y), x, classes=2, mechanism=dpa)
+plan(dataset_size=200, radius=1, classes=2).dpsgd.fit(x, y, models=2).predict(x)
 try:
-    plan(dataset_size=200, radius=1, classes=2).dpsgd.fit(x, y)
+    CertifiedClassifier(dpa, 2, model=lambda: None).fit(x, y)
 except ImportError as error:
     print(error)
 """

@@ -239,7 +239,7 @@ def test_the_committed_figures_come_from_the_shipped_votes_without_torch(tmp_pat
 
 
 def test_training_without_torch_says_what_to_install():
-    result = in_fresh_process("sys.modules['torch'] = None; sys.exit(main())", "run", "--scale", "smoke")
+    result = in_fresh_process("sys.modules['torch'] = None; sys.exit(main())", "run", "--scale", "reduced")
     assert result.returncode == 1 and "paper_repro[train]" in result.stderr and len(result.stderr.splitlines()) == 1
 
 

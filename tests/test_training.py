@@ -83,7 +83,7 @@ class TestDPSGD:
         assert trained.std() == pytest.approx(3 * 0.5 * 100**0.5 / 10, rel=0.08)
 
     def test_the_default_rate_falls_as_the_noise_grows(self, learner, device, digits):
-        loud = (DPSGD(sampling_rate=1e-12, noise_multiplier=sigma, steps=400, batch_size=400) for sigma in (10, 100))
+        loud = (DPSGD(sampling_rate=1e-12, noise_multiplier=sigma, steps=900, batch_size=100) for sigma in (10, 30))
         drifts = [weights(replace(learner, learning_rate=None), *digits, mechanism, device).std() for mechanism in loud]
         assert drifts[0] == pytest.approx(drifts[1], rel=0.25)
 
@@ -157,6 +157,30 @@ def test_the_trainer_is_the_mechanism_that_is_accounted_for():
     thetas = [weights(learner, x, y, mechanism, models=[model]).item() for model in range(200)]
     simulated = rng.binomial(36, 0.25, 10**4) + rng.normal(0, 1.5 * 3**0.5, 10**4)
     assert kstest(thetas, simulated).pvalue > 0.01 > kstest(thetas, simulated * 1.3).pvalue
+
+
+def test_a_short_noisy_run_keeps_a_rate_at_which_it_can_learn(digits):
+    mechanism = DPSGD(sampling_rate=1e-12, noise_multiplier=100, steps=400, batch_size=100)
+    trained = weights(LinearHead(centring_steps=0), *digits, mechanism)
+    assert trained.std() == pytest.approx(25 / 425 * 100 * 400**0.5 / 100, rel=0.1)
+
+
+@pytest.mark.parametrize("noisy", [True, False])
+def test_only_records_with_noise_are_denoised(digits, noisy):
+    from paper_repro.training.backbones import DinoFeatures
+
+    mechanism, records = (
+        compose(DPA(partitions=1), GaussianSmoothing(sigma=0.2)),
+        as_records(*digits, 10).rows(slice(3)),
+    )
+    recipes = (
+        make_recipe(
+            mechanism, records, features=DinoFeatures(patches=1, denoise=level, pretrained=False), noisy_training=noisy
+        )
+        for level in (0, 0.2)
+    )
+    plain, denoising = (prepare(recipe, records) for recipe in recipes)
+    assert np.array_equal(plain.x.data, denoising.x.data) != noisy and denoising.recipe.encoder.extractors[0].denoise
 
 
 def test_a_model_does_not_depend_on_its_group(digits):

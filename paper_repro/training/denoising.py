@@ -12,7 +12,7 @@ from torch.nn.functional import fold, pad, unfold
 
 from .features import cosine_basis
 
-# %% ../../nbs/training/08a_denoising.ipynb #93c70073
+# %% ../../nbs/training/08a_denoising.ipynb #704ffd7b
 SIDE = 4  # pixels; windows of 6 or 8 gain next to nothing on small photos, and take several times as long
 
 
@@ -20,7 +20,7 @@ def denoised(images: Tensor, sigma: float) -> Tensor:
     "An estimate of `images` in [0, 1] as they were before Gaussian noise of deviation `sigma`."
     if not sigma:
         return images
-    count, channels, *size = images.shape
+    count, channels, height, width = images.shape
     colours, line = (cosine_basis(n).to(images) for n in (channels, SIDE))
     waves = torch.kron(line, line)
 
@@ -28,7 +28,7 @@ def denoised(images: Tensor, sigma: float) -> Tensor:
         return waves @ unfold(pad(x, (SIDE - 1,) * 4, mode="replicate"), SIDE).view(count, channels, SIDE**2, -1)
 
     def overlaid(windows: Tensor) -> Tensor:
-        return fold(windows.flatten(1, 2), size, SIDE, padding=SIDE - 1)
+        return fold(windows.flatten(1, 2), (height, width), SIDE, padding=SIDE - 1)
 
     def estimate(kept: Tensor) -> Tensor:
         kept[:, :, 0] = 1  # a window's mean

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['points_record', 'Ensemble']
 
-# %% ../../nbs/training/22_ensembles.ipynb #9b4a0fd8
+# %% ../../nbs/training/22_ensembles.ipynb #ad32eb38
 import hashlib
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from ..common.progress import meter, showing
 from ..common.checks import whole
 from .data import Records
 from .inputs import digests
@@ -23,13 +23,14 @@ from .recipes import Recipe
 from .voting import ask, deliberate, needs_verdicts
 from ..votes import Votes
 
-# %% ../../nbs/training/22_ensembles.ipynb #f7d3dfee
+# %% ../../nbs/training/22_ensembles.ipynb #12afaaa3
 def points_record(points: Records) -> dict[str, Any]:
     "What votes record about the points that they are on."
     shape = points.x.layout().get("shape")
     digest = hashlib.sha256(f"{(len(points), *(shape or ()))}<f4".encode())
-    for content in points.x.contents() if shape else digests(points.x):
-        digest.update(content)
+    with meter("hashing", len(points)) as hashing:
+        for content in hashing.over(points.x.contents() if shape else digests(points.x)):
+            digest.update(content)
     if points.y is not None:
         digest.update(f"{points.y.shape}<i8".encode() + points.y.astype("<i8").tobytes())
     return {"test": digest.hexdigest()[:16]}
@@ -53,10 +54,9 @@ class Ensemble:
         if needs_verdicts(recipe):
             counts, verdicts = deliberate(query, self.voters, workers, progress)
         else:
-            groups = tqdm(recipe.groups(), desc="voting", unit="group", delay=3, disable=not progress)
-            counts = sum(
-                (query.tally(voters, group) for group, voters in zip(groups, self.voters)), np.zeros((), np.int64)
-            )
+            with showing(progress), meter("voting", recipe.models) as voting:
+                tallies = map(query.tally, self.voters, voting.over(recipe.groups(), len))
+                counts = sum(tallies, np.zeros((), np.int64))
         settings = {**self.settings, **({"query_seed": seed} if recipe.noise else {})}
         origin, seconds = {**self.data, **points_record(points)}, time.perf_counter() - start
         return Votes(

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Change', 'record_noise', 'input_noise', 'encoded', 'Fitting', 'prepare', 'check_repeatable']
 
-# %% ../../nbs/training/19_fitting.ipynb #64f65a0b
+# %% ../../nbs/training/19_fitting.ipynb #0a9f074c
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -65,7 +65,7 @@ def encoded(
             shown.done += len(part)
     return joined(parts)
 
-# %% ../../nbs/training/19_fitting.ipynb #c8737db9
+# %% ../../nbs/training/19_fitting.ipynb #b981fe27
 @dataclass(frozen=True, eq=False)
 class Fitting:
     "A `recipe` with its sorted, encoded records. Make it with `prepare`."
@@ -112,7 +112,9 @@ def prepare(recipe: Recipe, records: Records, workers: int = 1, progress: bool =
     if noise and _practises(recipe) and not _learner_adds_noise(recipe):
         change = lambda part, where: record_noise(part, identity[where], noise)  # noqa: E731
     if not recipe.training.input_sigma:
-        x = encoded(recipe, x, change, workers, progress=progress)
+        clean = noise and not recipe.noisy_training
+        encoding = replace(recipe, encoder=recipe.encoder.for_clean_inputs()) if clean else recipe
+        x = encoded(encoding, x, change, workers, progress=progress)
     return Fitting(recipe, x, np.asarray(ordered.y), identity[:, 0].copy())
 
 # %% ../../nbs/training/19_fitting.ipynb #df142c4f

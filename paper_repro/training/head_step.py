@@ -63,7 +63,7 @@ def _to_clipped_residual(logits: np.ndarray, label: int, squared_length: np.floa
     for c in range(len(logits)):
         logits[c] *= shrink
 
-# %% ../../nbs/training/14a_head_step.ipynb #b3f141f9
+# %% ../../nbs/training/14a_head_step.ipynb #3b16d44c
 def _aligned(*shape: int) -> np.ndarray:
     "Float32 zeros that start at a multiple of 64 bytes."
     spare = np.zeros(np.prod(shape) + 16, np.float32)
@@ -71,7 +71,7 @@ def _aligned(*shape: int) -> np.ndarray:
 
 
 @numba.extending.intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def _prefetch(_: Any, address: Any = None) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, int32 = numba.core.cgutils.voidptr_t, numba.core.cgutils.int32_t
         for_reading_data = [int32(0), int32(3), int32(1)]
