@@ -44,11 +44,12 @@ def poison(ensemble: Ensemble, train: Records, point: Records, most: int, worker
     turned = _ballots(_trained(recipe, train.plus(aimed), workers), point)[targets] == rival
     return aimed.rows(np.argsort(~turned, kind="stable")[:most])
 
-# %% ../../nbs/experiments/04a_aimed.ipynb #ac6374cf
+# %% ../../nbs/experiments/04a_aimed.ipynb #92b2bc5d
 def smallest_attack(clean: Ensemble, train: Records, point: Records, workers: int | None = None) -> int:
     "The fewest poisoned copies that were seen to change the prediction at `point`; 0 if none did."
     before = clean.vote(point)
-    copies = poison(clean, train, point, 4 * max(int(before.certify()["radius"][0]), 0) + 16, workers)
+    exact, radius = clean.recipe.mechanism.census, max(int(before.certify()["radius"][0]), 0)
+    copies = poison(clean, train, point, max(4 * radius + 16, 0 if exact else len(train) // 20), workers)
 
     def works(count: int) -> bool:
         attacked = _trained(clean.recipe, train.plus(copies.rows(slice(count))), workers)
@@ -57,9 +58,7 @@ def smallest_attack(clean: Ensemble, train: Records, point: Records, workers: in
     failed, worked = 0, len(copies)
     if not works(worked):
         return 0
-    while worked - failed > (
-        1 if clean.recipe.mechanism.census else 1 + worked // 20
-    ):  # sampled votes are noisy anyway
+    while worked - failed > (1 if exact else 1 + worked // 10):  # sampled votes are noisy anyway
         middle = (failed + worked) // 2
         failed, worked = (failed, middle) if works(middle) else (middle, worked)
     return worked
