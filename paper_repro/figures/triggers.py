@@ -16,19 +16,23 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..theory.certification import median_radius
 
-# %% ../../nbs/figures/07a_triggers.ipynb #5048f172
+# %% ../../nbs/figures/07a_triggers.ipynb #5d109fdd
 PANELS: dict[str, list[tuple[str, str, float, str, dict[str, Any]]]] = {
-    "The same partitions": [
+    "the same partitions": [
         ("mnist-nested-dpa", "l2", 0.125, "nest, trigger 0.125", {"color": PALETTE[3], "ls": "--"}),
         ("mnist-nested-dpa", "l2", 0.25, "nest, trigger 0.25", {"color": PALETTE[3]}),
         ("mnist-joint-frontier", "l2", 0.125, "compose, trigger 0.125", {"color": PALETTE[0], "ls": "--"}),
         ("mnist-joint-frontier", "l2", 0.25, "compose, trigger 0.25", {"color": PALETTE[0]}),
     ],
-    "Neighbours inside noise": [
+    "neighbours inside noise": [
         ("mnist-nested-faint", "l2", 0.25, "trigger 0.25", {"color": PALETTE[1]}),
         ("mnist-nested-strong", "l2", 0.5, "trigger 0.5", {"color": PALETTE[4]}),
     ],
-    "Neighbours inside masks": [("mnist-masked", "patch", 3, "3 by 3 patch", {"color": PALETTE[2]})],
+    "neighbours inside masks": [("mnist-masked", "patch", 3, "3 by 3 patch", {"color": PALETTE[2]})],
+    "neighbours": [
+        ("cifar10-nested", "l2", 0.06, "trigger 0.06", {"color": PALETTE[1]}),
+        ("cifar10-masked", "patch", 3, "3 by 3 patch", {"color": PALETTE[2]}),
+    ],
 }
 REPORTED_RADIUS = 100
 
@@ -37,11 +41,11 @@ REPORTED_RADIUS = 100
 def triggers_figure(shelf: Shelf) -> Plot:
     "Certified accuracy under poison and a trigger. Its table gives `certified_accuracy` at `REPORTED_RADIUS`."
     found = {family: shelf.all(family)[-1] for curves in PANELS.values() for family, *_ in curves}
-    check_together(list(found.values()))
+    check_together(*([found[family] for family, *_ in curves] for curves in PANELS.values()))
     sample, rows = found["mnist-masked"], []
     note = f"{sample.settings['scale']} scale; {len(sample.counts):,} {split_name(sample)} points"
     note += "; with noise, confidence 0.999 per point"
-    figure, axes = panels(3, (10, 3.9), f"Poison and a trigger on {dataset_name(sample)}", note)
+    figure, axes = panels(len(PANELS), (12, 3.9), "Poison and a trigger", note)
     for ax, (title, curves) in zip(axes, PANELS.items()):
         lines = []
         for family, trigger, size, name, style in curves:
@@ -62,6 +66,6 @@ def triggers_figure(shelf: Shelf) -> Plot:
                 "median_radius": median_radius(table["radius"], table["correct"]),
             })  # fmt: skip
         draw_lines(ax, lines)
-        ax.set_title(title)
-        ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8, ncols=2)
+        ax.set_title(f"{dataset_name(votes)}: {title}")
+        ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8)
     return Plot(figure, pd.DataFrame(rows))
