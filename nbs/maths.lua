@@ -6,6 +6,7 @@ local function respell(formula)
     :gsub("\\[Bb]igr", "\\right")
     :gsub("'", "\\text{′}") -- the glyph is raised already, and is lost in a superscript
     :gsub("%*", "\\text{∗}")
+    :gsub("(%w)\\log", "%1\\,\\log")
     :gsub("\\log ", "\\log\\,")
     :gsub("\\log\\([mf])", "\\log\\,\\%1")
     :gsub("\\arg\\max", "\\arg\\,\\max")
