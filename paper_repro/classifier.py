@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CertifiedClassifier', 'certified_scorer']
 
-# %% ../nbs/classifier/02_classifier.ipynb #af5f2e4a
+# %% ../nbs/classifier/02_classifier.ipynb #4952ce07
 from dataclasses import KW_ONLY, dataclass, is_dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.exceptions import NotFittedError
 
 from .common.checks import whole
+from .common.progress import showing
 from .reports import accuracy_report
 from .saving import choose_probes, load_ensemble, save_ensemble
 from .theory.mechanisms import Mechanism
@@ -23,10 +25,11 @@ from .training.data import as_records, label_array
 from .training.ensembles import Ensemble
 from .training.recipes import make_recipe
 from .training.runs import Run
+from .training.tables import Table
 from .training.workers import locally, on_ray
 from .votes import Votes
 
-# %% ../nbs/classifier/02_classifier.ipynb #ad37ee12
+# %% ../nbs/classifier/02_classifier.ipynb #e5a7277f
 @dataclass(eq=False, repr=False)
 class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     """An ensemble, trained under `mechanism`, whose predictions come with certificates.
@@ -42,6 +45,7 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     - `seed`: by default fresh and recorded, with fresh test noise for each query. Plain DPA needs none. A certificate
       made with your own seed holds only against an attacker who could not know it.
     - `cache`: a folder for the features of pretrained networks.
+    - `progress`: whether work that takes more than a few seconds shows a bar on stderr.
     """
 
     mechanism: Mechanism
@@ -87,11 +91,13 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         """
         self.__dict__.pop("ensemble_", None)
         options = self.get_params(deep=False)
-        records = as_records(x, y, options.pop("classes"))
-        workers, progress = options.pop("workers"), options.pop("progress")
-        run = Run(make_recipe(records=records, **options), records, folder=folder)
-        if run.execute(shard, workers, on_ray(ray) if ray else locally, progress):
-            self.ensemble_, self.probes_ = run.ensemble(), choose_probes(records)
+        workers = options.pop("workers")
+        with showing(options.pop("progress")):
+            records = as_records(x, y, options.pop("classes"))
+            run = Run(make_recipe(records=records, **options), records, folder=folder)
+            if run.execute(shard, workers, on_ray(ray) if ray else locally):
+                self.ensemble_, self.probes_ = run.ensemble(), choose_probes(records)
+                self.column_types_ = records.x.types() if isinstance(records.x, Table) else []
         self.parts_: Any = run.folder
         return self
 
@@ -110,6 +116,21 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         return label_array(self._fitted.recipe.classes)
 
     @property
+    def feature_names_in_(self) -> np.ndarray:
+        "The columns of the table that it was fitted to."
+        return np.array(self._layout("columns"), object)
+
+    @property
+    def n_features_in_(self) -> int:
+        "How many numbers or cells make up one input."
+        return prod(self._layout("shape"))
+
+    def _layout(self, key: str) -> Any:
+        if key not in (layout := self._fitted.recipe.layout):
+            raise AttributeError(f"{layout['kind']} have no fixed {key}")
+        return layout[key]
+
+    @property
     def seed_(self) -> int | list[int]:
         "The seed that the models were trained with; several if shards drew their own."
         return self._fitted.settings["seed"]
@@ -117,7 +138,9 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
     def vote(self, x: Any, y: Any = None, *, seed: int | None = None) -> Votes:
         "The ensemble's votes on `x`. `seed` repeats the test noise of votes with that `query_seed`."
         recipe = self._fitted.recipe
-        return self._fitted.vote(as_records(x, y, recipe.classes), seed, recipe.workers(self.workers), self.progress)
+        with showing(self.progress):
+            points = as_records(x, y, recipe.classes)
+            return self._fitted.vote(points, seed, recipe.workers(self.workers), self.progress)
 
     def predict(self, x: Any) -> np.ndarray:
         "The most-voted label for each input, even where `certify` would abstain."
@@ -125,7 +148,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def certify(self, x: Any, y: Any = None, **threat: Any) -> pd.DataFrame:
         "The table of `certify` for `x`, with labels if `y` is given. It takes `test_l2`, `alpha` and the like."
-        table = self.vote(x, y).certify(**threat)
+        with showing(self.progress):
+            table = self.vote(x, y).certify(**threat)
         return table.set_axis(x.index) if isinstance(x, pd.DataFrame | pd.Series) else table
 
     def report(self, x: Any, y: Any = None, radii: Any = None, **threat: Any) -> pd.DataFrame:
@@ -134,7 +158,8 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
 
     def save(self, folder: str | Path) -> None:
         "Write the fitted classifier into `folder`, all or nothing. Your own code is not stored."
-        save_ensemble(self._fitted, self.probes_, Path(folder))
+        with showing(self.progress):
+            save_ensemble(self._fitted, self.probes_, Path(folder), self.column_types_)
 
     @classmethod
     def load(
@@ -145,11 +170,15 @@ class CertifiedClassifier(ClassifierMixin, BaseEstimator):
         features: Any = None,
         device: str = "auto",
         cache: str | Path | None = None,
+        progress: bool = True,
     ) -> Self:
         "Read a saved classifier, running no code from it. Your own `model` or `features` must be passed again."
-        ensemble, probes = load_ensemble(Path(folder), model, features, device, Path(cache) if cache else None)
-        loaded = cls(**ensemble.recipe.options())
-        loaded.ensemble_, loaded.probes_ = ensemble, probes
+        with showing(progress):
+            ensemble, probes, types = load_ensemble(
+                Path(folder), model, features, device, Path(cache) if cache else None
+            )
+        loaded = cls(**ensemble.recipe.options(), progress=progress)
+        loaded.ensemble_, loaded.probes_, loaded.column_types_ = ensemble, probes, types
         return loaded
 
 # %% ../nbs/classifier/02_classifier.ipynb #349f1bdc
