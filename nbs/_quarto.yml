@@ -7,6 +7,7 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    toc-expand: 2
     tbl-colwidths: false
     code-overflow: wrap
     html-math-method: mathml

@@ -5,6 +5,7 @@ local function respell(formula)
     :gsub("\\[Bb]igl", "\\left") -- a bracket of fixed size shrinks when it has an exponent
     :gsub("\\[Bb]igr", "\\right")
     :gsub("'", "\\text{′}") -- the glyph is raised already, and is lost in a superscript
+    :gsub("\\|", "\\Vert ")
     :gsub("%*", "\\text{∗}")
     :gsub("(%w)\\log", "%1\\,\\log")
     :gsub("\\log ", "\\log\\,")
