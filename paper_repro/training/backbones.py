@@ -69,7 +69,7 @@ def resnet18(classes: int, image_size: int = 0, pretrained: bool = True) -> nn.M
 def _resnet(pretrained: bool) -> Any:
     return _create(RESNET, pretrained)
 
-# %% ../../nbs/training/09_backbones.ipynb #185f25c2
+# %% ../../nbs/training/09_backbones.ipynb #5698ff20
 def _dtype(precision: str) -> torch.dtype:
     if precision not in ("float32", "bfloat16"):
         raise ValueError(f"precision must be float32 or bfloat16, not {precision!r}")
@@ -89,7 +89,7 @@ def _frozen_resnet(pretrained: bool, precision: str, device: torch.device) -> nn
     )
     return stages.to(device, _dtype(precision), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-
+# %% ../../nbs/training/09_backbones.ipynb #2a8e5224
 @dataclass(frozen=True, kw_only=True)
 class ResNetFeatures:
     "The outputs of some of ResNet-18's four `stages`, each pooled to `grid` by `grid`."

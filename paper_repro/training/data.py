@@ -142,7 +142,7 @@ def class_indices(labels: Any, classes: Sequence[Any]) -> np.ndarray:
         )
     return np.array([position[label] for label in distinct.tolist()], np.int64)[codes]
 
-# %% ../../nbs/training/05_data.ipynb #3fd8a6a2
+# %% ../../nbs/training/05_data.ipynb #a1199bfa
 @dataclass(frozen=True, eq=False)
 class _Counted(Inputs):
     data: Inputs
@@ -157,7 +157,7 @@ def counted_digests(x: Inputs, y: np.ndarray | None = None) -> np.ndarray:
     with meter("hashing", len(x)) as shown:
         return digests(_Counted(x, shown), y)
 
-
+# %% ../../nbs/training/05_data.ipynb #ad163540
 @dataclass(frozen=True, eq=False)
 class Records:
     "Inputs, and labels as indices into `classes` if they are known. Make it with `as_records`."

@@ -135,7 +135,12 @@ class FeatureCache:
             self.known.update(zip(map(bytes, keys[new]), features))
         return Arrays(np.stack([self.known[bytes(key)] for key in keys]))
 
-# %% ../../nbs/training/07_encoders.ipynb #816754b3
+# %% ../../nbs/training/07_encoders.ipynb #94770d48
+def _declares(extractor: Any, claim: str) -> bool:
+    "Whether the extractor's own class, and not one of its parents, makes this `claim`."
+    return bool(vars(type(extractor)).get(claim))
+
+# %% ../../nbs/training/07_encoders.ipynb #83a9e621
 @dataclass(eq=False)
 class _Extraction:
     extractor: Any
@@ -147,7 +152,7 @@ class _Extraction:
         require("a function or torch module as features", "torch")
         from paper_repro.training.independence import choose_device
 
-        movable = vars(type(self.extractor)).get("separate") or hasattr(self.extractor, "state_dict")
+        movable = _declares(self.extractor, "separate") or hasattr(self.extractor, "state_dict")
         return choose_device(self.device if movable else "cpu")
 
     def _route(self, shape: tuple[int, ...], device: Any) -> tuple[Callable[[Any], Any], int]:
@@ -156,7 +161,7 @@ class _Extraction:
 
         from paper_repro.training.independence import Apart, freeze
 
-        if vars(type(self.extractor)).get("separate"):
+        if _declares(self.extractor, "separate"):
             return self.extractor, self.extractor.batch
         if not isinstance(self.extractor, torch.nn.Module):
             return self.extractor, 1
@@ -185,7 +190,7 @@ class _Extraction:
 
     def __call__(self, x: Inputs, workers: int, cache: Path | None, alone: bool) -> Inputs:
         keys = digests(x)
-        if not (cache and vars(type(self.extractor)).get("costly")) or alone:
+        if not (cache and _declares(self.extractor, "costly")) or alone:
             return self.compute(x, keys[:, 0], workers, alone)
         device = "cpu" if isinstance(x, Texts) else self._device().type
         folder = (
@@ -195,7 +200,7 @@ class _Extraction:
             self.caches[folder] = FeatureCache(folder)
         return self.caches[folder](keys, lambda new: self.compute(x.rows(new), keys[new, 0], workers, alone))
 
-# %% ../../nbs/training/07_encoders.ipynb #a536216c
+# %% ../../nbs/training/07_encoders.ipynb #884149c8
 @dataclass(frozen=True, eq=False)
 class Encoder:
     "Turns inputs into what a learner sees. Images get this `shape` first. Costly features are kept in `cache`."
@@ -234,7 +239,7 @@ class Encoder:
 
     def for_clean_inputs(self) -> "Encoder":
         "This encoder without the denoising in its built-in extractors."
-        denoises = [vars(type(each)).get("separate") and getattr(each, "denoise", 0) for each in self.extractors]
+        denoises = [_declares(each, "separate") and getattr(each, "denoise", 0) for each in self.extractors]
         plain = tuple(replace(each, denoise=0.0) if does else each for each, does in zip(self.extractors, denoises))
         return replace(self, extractors=plain) if any(denoises) else self
 

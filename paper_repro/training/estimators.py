@@ -28,25 +28,7 @@ from .learners import Model, OneByOne, State, Task
 from .randomness import one_thread, reseed, seeded
 from .tables import categories, recoded
 
-# %% ../../nbs/training/13_estimators.ipynb #fd4c4fdb
-LIBRARIES = {
-    "sklearn",
-    "numpy",
-    "scipy",
-    "pandas",
-    "builtins",
-    "collections",
-    "copyreg",
-    "functools",
-    "datetime",
-    "pyarrow",
-}
-
-
-def _package(item: Any) -> str:
-    return str(getattr(item, "__module__", "")).partition(".")[0]
-
-
+# %% ../../nbs/training/13_estimators.ipynb #696bd63b
 def swapped(model: Any, swap: Callable[[Any], Any]) -> Any:
     "A deep copy of `model` in which each item is replaced by `swap(item)`, unless that is `None`."
     buffer, stand_ins = BytesIO(), []
@@ -65,6 +47,24 @@ def swapped(model: Any, swap: Callable[[Any], Any]) -> Any:
 
     Writer(buffer).dump(model)
     return Reader(BytesIO(buffer.getvalue())).load()
+
+# %% ../../nbs/training/13_estimators.ipynb #35459486
+LIBRARIES = {
+    "sklearn",
+    "numpy",
+    "scipy",
+    "pandas",
+    "builtins",
+    "collections",
+    "copyreg",
+    "functools",
+    "datetime",
+    "pyarrow",
+}
+
+
+def _package(item: Any) -> str:
+    return str(getattr(item, "__module__", "")).partition(".")[0]
 
 
 def contents(model: Any, wanted: Callable[[Any], bool]) -> list[Any]:

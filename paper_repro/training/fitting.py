@@ -65,7 +65,16 @@ def encoded(
             shown.done += len(part)
     return joined(parts)
 
-# %% ../../nbs/training/19_fitting.ipynb #b981fe27
+# %% ../../nbs/training/19_fitting.ipynb #39f0e592
+def _practises(recipe: Recipe) -> bool:
+    "Whether the models train on inputs with the test noise."
+    return bool(recipe.noise and recipe.noisy_training and not recipe.training.input_sigma)
+
+
+def _learner_adds_noise(recipe: Recipe) -> bool:
+    return recipe.learner.adds_noise and not recipe.encoder.extractors
+
+# %% ../../nbs/training/19_fitting.ipynb #e4af33cf
 @dataclass(frozen=True, eq=False)
 class Fitting:
     "A `recipe` with its sorted, encoded records. Make it with `prepare`."
@@ -95,16 +104,7 @@ class Fitting:
         with one_thread():
             return list(self.recipe.learner.train(self.tasks(group, folder), self.recipe.stops))
 
-
-def _practises(recipe: Recipe) -> bool:
-    "Whether the models train on inputs with the test noise."
-    return bool(recipe.noise and recipe.noisy_training and not recipe.training.input_sigma)
-
-
-def _learner_adds_noise(recipe: Recipe) -> bool:
-    return recipe.learner.adds_noise and not recipe.encoder.extractors
-
-
+# %% ../../nbs/training/19_fitting.ipynb #837ca724
 def prepare(recipe: Recipe, records: Records, workers: int = 1, progress: bool = False) -> Fitting:
     "Sort and encode `records`. With `input_sigma`, each model encodes its own noisy copy later."
     ordered, identity, noise = records.rows(records.order), records.identity[records.order], recipe.noise

@@ -192,7 +192,30 @@ def _image_shape(x: Inputs, image_size: int | None, extractors: Sequence[Any]) -
         raise ValueError("the images differ in shape; pass image_size=")
     return PHOTO_SHAPE if isinstance(x, Photos) and not extractors else None
 
-# %% ../../nbs/training/18_recipes.ipynb #aa51039d
+# %% ../../nbs/training/18_recipes.ipynb #78d58baa
+def _defence(mechanism: Mechanism) -> Any:
+    "The one part of `mechanism` that trains."
+    defences = compose(mechanism).defences
+    if len(defences) != 1 or len(mechanism.noises) > 1 or not hasattr(defences[0], "needs"):
+        raise ValueError(
+            "training needs exactly one TrainingMechanism, such as DPSGD or DPA, and at most one smoothing"
+        )
+    return defences[0]
+
+# %% ../../nbs/training/18_recipes.ipynb #30ba5808
+def _check_learner(learner: Learner, defence: Any, records: Records, extractors: Sequence[Any]) -> None:
+    "Refuse a `learner` that does not suit the `defence` or the `records`."
+    estimator = learner.code == "estimator"
+    if learner.provides != defence.needs:
+        advice = "; a scikit-learn estimator can be certified with DPA only, or with bagging" * estimator
+        raise ValueError(f"{type(learner).__name__} cannot be trained under {defence.label}{advice}")
+    if not extractors and records.x.kind == "texts" and not estimator:
+        raise ValueError("texts need features=, such as SentenceFeatures(), or a scikit-learn model that reads them")
+    if isinstance(records.x, Table):
+        reach = defence.census if learner.provides == "subset" and defence.census else len(records)
+        check_spelt_columns(records.x.data, reach, by_value=not extractors and is_built_in(learner) and not estimator)
+
+# %% ../../nbs/training/18_recipes.ipynb #f872225b
 def make_recipe(
     mechanism: Mechanism,
     records: Records,
@@ -209,31 +232,14 @@ def make_recipe(
     cache: str | Path | None = None,
 ) -> Recipe:
     "Check the options of `CertifiedClassifier`, and settle those that are left out."
-    defences, extractors = (
-        compose(mechanism).defences,
-        () if features is None else tuple(features) if isinstance(features, list | tuple) else (features,),
-    )
-    if len(defences) != 1 or len(mechanism.noises) > 1 or not hasattr(defences[0], "needs"):
-        raise ValueError(
-            "training needs exactly one TrainingMechanism, such as DPSGD or DPA, and at most one smoothing"
-        )
+    defence = _defence(mechanism)
+    extractors = () if features is None else tuple(features) if isinstance(features, list | tuple) else (features,)
     if records.y is None:
         raise ValueError("the training set needs labels")
     if device not in ("auto", "cpu", "cuda"):
         raise ValueError(f"device {device!r} is not available; use auto, cpu or, with a GPU, cuda")
-    learner = choose_learner(model, defences[0].needs, records.x.kind == "tables" and not extractors)
-    if learner.provides != defences[0].needs:
-        advice = "; a scikit-learn estimator can be certified with DPA only, or with bagging" * (
-            learner.code == "estimator"
-        )
-        raise ValueError(f"{type(learner).__name__} cannot be trained under {defences[0].label}{advice}")
-    if not extractors and records.x.kind == "texts" and learner.code != "estimator":
-        raise ValueError("texts need features=, such as SentenceFeatures(), or a scikit-learn model that reads them")
-    if isinstance(records.x, Table):
-        reach = defences[0].census if learner.provides == "subset" and defences[0].census else len(records)
-        check_spelt_columns(
-            records.x.data, reach, by_value=not extractors and is_built_in(learner) and learner.code != "estimator"
-        )
+    learner = choose_learner(model, defence.needs, records.x.kind == "tables" and not extractors)
+    _check_learner(learner, defence, records, extractors)
     if any(type(noise).sample is Smoothing.sample for noise in mechanism.noises):
         raise ValueError(f"{mechanism.noises[0].label} needs a sample method before it can be trained")
     encoder = Encoder(

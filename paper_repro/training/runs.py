@@ -99,7 +99,26 @@ class Parts:
                 except ValueError as error:
                     raise ValueError(f"{error}. Delete it and run again; only its models will be retrained") from error
 
-# %% ../../nbs/training/23_runs.ipynb #2baf98b5
+# %% ../../nbs/training/23_runs.ipynb #a1025f97
+def _blanks(recipe: Recipe, test: Records | None, settings: dict[str, Any], data: dict[str, Any]) -> list[Votes]:
+    "Votes on `test` without counts, at each stop; or none, if groups do not vote as they are trained."
+    if test is None or needs_verdicts(recipe):
+        return []
+    nothing, origin = np.zeros(0, int), {**data, **points_record(test)}
+    return [Votes(nothing, test.y, recipe.classes, m, nothing, settings, origin) for m in recipe.mechanisms]
+
+# %% ../../nbs/training/23_runs.ipynb #eefda28f
+def _digest(recipe: Recipe, settings: Mapping[str, Any], train: Records, test: Records | None) -> str:
+    "What tells this run's parts from any other's. `test` is given only if they hold votes."
+    settings = {**settings, "seed": None if recipe.fresh else recipe.seed}
+    data = (
+        [records.exact_fingerprint() for records in (train, test) if records],
+        test is not None and points_record(test),
+    )
+    about = [settings, to_record(recipe.mechanism), recipe.classes, recipe.layout, data, __version__]
+    return describe(json.dumps(about, sort_keys=True))[:12]
+
+# %% ../../nbs/training/23_runs.ipynb #135a0bfa
 class Run:
     """Training under `recipe`, with votes on `test` if given, and with the weights if they are to be kept.
 
@@ -119,33 +138,16 @@ class Run:
         self.recipe, self.train, self.test = recipe, train, test
         self.settings = {**(settings or {}), **recipe.settings()}
         self.data = {"train": train.fingerprint(), "train_size": len(train), "note": train.note}
-        self.name, blanks = self.settings.get("name", "ensemble"), []
+        self.name = self.settings.get("name", "ensemble")
         if test is not None:
             conform(test.x, recipe)
-        if test is not None and not needs_verdicts(recipe):
-            nothing, origin = np.zeros(0, int), {**self.data, **points_record(test)}
-            blanks = [
-                Votes(nothing, test.y, recipe.classes, m, nothing, self.settings, origin) for m in recipe.mechanisms
-            ]
-        self.folder = None if folder is None else Path(folder) / "parts" / f"{self.name}-{self._digest(bool(blanks))}"
-        if self.folder:
+        blanks, self.folder = _blanks(recipe, test, self.settings, self.data), None
+        if folder is not None:
+            digest = _digest(recipe, self.settings, train, test if blanks else None)
+            self.folder = Path(folder) / "parts" / f"{self.name}-{digest}"
             check_writable(self.folder, folder=True)
         self.parts = Parts(recipe, blanks, keep or not blanks, self.folder)
         self.parts.collect()
-
-    def _digest(self, voting: bool) -> str:
-        recipe, sets = self.recipe, [self.train, self.test] if voting else [self.train]
-        settings = {**self.settings, "seed": None if recipe.fresh else recipe.seed}
-        data = (
-            [records.exact_fingerprint() for records in sets if records],
-            voting and self.test and points_record(self.test),
-        )
-        return describe(
-            json.dumps(
-                [settings, to_record(recipe.mechanism), recipe.classes, recipe.layout, data, __version__],
-                sort_keys=True,
-            )
-        )[:12]
 
     def pending(self, shard: tuple[int, int] = (0, 1)) -> list[range]:
         "This shard's groups that are not finished."

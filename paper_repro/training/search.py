@@ -37,7 +37,7 @@ def whole_vectors(x: Inputs) -> np.ndarray:
     with ThreadPoolExecutor(cpu_count()) as pool:
         return np.concatenate(list(pool.map(part, range(0, len(x), 128))))
 
-# %% ../../nbs/training/25_search.ipynb #37da1abe
+# %% ../../nbs/training/25_search.ipynb #2c369f54
 @dataclass(frozen=True, eq=False)
 class Index(Voters):
     "The `vectors` of the training records, sorted by class, and the number of records in each class."
@@ -97,7 +97,7 @@ class Index(Voters):
         rule = [self.rule.k or 0, self.rule.similarity or 0, self.rule.dissent]
         return {"vectors": self.vectors, "sizes": self.sizes, "rule": np.array(rule, float)}
 
-
+# %% ../../nbs/training/25_search.ipynb #c89d7ae9
 @dataclass(frozen=True)
 class NeighbourIndex(Learner):
     "Remembers the training records, for `Neighbours`."
