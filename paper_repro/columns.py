@@ -81,7 +81,7 @@ def _even_reading(sheet: Sheet, sure: list[int], suspects: list[int], voters: in
     ((kept, total),) = readings.items()
     return sorted([*sure, *kept]), total
 
-# %% ../nbs/interface/02b_columns.ipynb #bc866737
+# %% ../nbs/interface/02b_columns.ipynb #98dcf97f
 def _refuse_constants(sheet: Sheet, classes: list[int], total: int) -> None:
     low, high = sheet.numbers.min(0)[classes].astype(np.int64), sheet.numbers.max(0)[classes].astype(np.int64)
     doubtful = (low == high) & (low > 0)
@@ -92,7 +92,7 @@ def _refuse_constants(sheet: Sheet, classes: list[int], total: int) -> None:
         what = "the sum of the others" if 2 * value == total else value
         raise ValueError(f"column {name!r} is {what} in every row, and may not be a class; {ASK}")
 
-
+# %% ../nbs/interface/02b_columns.ipynb #54230d78
 FAULTS = {
     Kind.MISSING: "is missing",
     Kind.NEGATIVE: "is negative",
@@ -111,7 +111,7 @@ def _check_counts(sheet: Sheet, columns: list[int], hint: str = "") -> None:
             fault = FAULTS.get(judge(cell)[0], "is not a number")
             raise ValueError(f"the count {cell!r} in data row {row + 1}, column {sheet.names[i]!r} {fault}{hint}")
 
-
+# %% ../nbs/interface/02b_columns.ipynb #8d1ae4d7
 def _find_classes(sheet: Sheet, free: list[int], voters: int | None) -> list[int]:
     "Those of the `free` columns that hold votes."
     names, kinds = sheet.names, sheet.kinds
@@ -132,7 +132,7 @@ def _find_classes(sheet: Sheet, free: list[int], voters: int | None) -> list[int
         _refuse_constants(sheet, classes, total)
     return classes
 
-
+# %% ../nbs/interface/02b_columns.ipynb #9c27d7a8
 def assign_columns(sheet: Sheet, layout: Layout, voters: int | None = None) -> tuple[list[int], int | None, list[int]]:
     "The places of the class columns, of the label column if there is one, and of the columns to carry along."
     names = sheet.names

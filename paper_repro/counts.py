@@ -73,7 +73,7 @@ def _array_sheet(array: np.ndarray) -> Sheet:
     numbers, names = np.array(array, np.min_scalar_type(top)), [str(i) for i in range(array.shape[1])]
     return Sheet(names, False, numbers, np.full(len(names), Kind.COUNT), lambda i: _cells(numbers[:, i]))
 
-# %% ../nbs/interface/03_counts.ipynb #05f591aa
+# %% ../nbs/interface/03_counts.ipynb #b5eb57a2
 class Counts(NamedTuple):
     "What a file of counts holds. `ids` are its other columns, as pairs of a name and text."
 
@@ -93,7 +93,7 @@ def _ids(sheet: Sheet, columns: list[int]) -> list[tuple[str, np.ndarray]]:
             found.append(("id" if nameless else sheet.names[i], np.array(cells, object)[places]))
     return found
 
-
+# %% ../nbs/interface/03_counts.ipynb #32100fc3
 def _read(path: Path, layout: Layout, voters: int | None) -> Counts:
     if path.suffix.lower() in (".npy", ".npz"):
         if layout.header:
@@ -111,7 +111,7 @@ def _read(path: Path, layout: Layout, voters: int | None) -> Counts:
     counts = sheet.numbers if len(columns) == len(sheet.names) else sheet.numbers.take(columns, axis=1)
     return Counts(counts, [*(names or range(len(columns)))], labels, _ids(sheet, others))
 
-
+# %% ../nbs/interface/03_counts.ipynb #a50def75
 def read_counts(path: Path, layout: Layout | None = None, voters: int | None = None) -> Counts:
     "The counts in a CSV, .npy or .npz file, in the smallest type that holds them. `voters` is their total, if known."
     if path.stat().st_size > MAX_BYTES:

@@ -24,7 +24,7 @@ from .training.data import read_arrays
 from .training.photos import image_endings, image_files
 from .training.tables import NUMBER
 
-# %% ../nbs/interface/07_data_files.ipynb #e54f09cd
+# %% ../nbs/interface/07_data_files.ipynb #fcf31e1a
 _ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("\u2212\u2019\xa0\u202f\u3000", "-'   ")
 
 
@@ -36,7 +36,7 @@ def _plain(cell: str) -> str:
 def _key(name: Any) -> str:
     return _plain(str(name)).strip().casefold()
 
-
+# %% ../nbs/interface/07_data_files.ipynb #45fb0013
 def _header(lines: Iterator[str], wanted: Sequence[Any]) -> tuple[list[str], str, int]:
     "The column names, the separator, and the header's line number."
     closest: list[str] = []
@@ -58,7 +58,7 @@ def _header(lines: Iterator[str], wanted: Sequence[Any]) -> tuple[list[str], str
         f"it has no column named {missing!r}" + "; name the label column with --label" * (len(wanted) == 1)
     )
 
-
+# %% ../nbs/interface/07_data_files.ipynb #46aaddb8
 class _BadRow(csv.Error):
     pass
 
@@ -72,7 +72,7 @@ def _check_row(row: list[str], width: int, separator: str, classes: Sequence[Any
                 "opens a quote that swallows what look like further rows; close it, or remove the line breaks"
             )
 
-
+# %% ../nbs/interface/07_data_files.ipynb #884a8887
 def read_cells(path: Path, wanted: Sequence[Any], classes: Sequence[Any] = ()) -> tuple[pd.DataFrame, str]:
     "The named columns of a UTF-8 CSV file as text, by line number, and its separator. The header must hold `wanted`."
     size = path.stat().st_size
@@ -134,7 +134,7 @@ def read_cell(text: str, decimal: str | None = None) -> Cell:
         return Cell(value, unit, doubt="" if decimal else two[1])
     return Cell(value, unit, mark or "," * ("," in digits) or "." * ("." in digits))
 
-# %% ../nbs/interface/07_data_files.ipynb #6fc34846
+# %% ../nbs/interface/07_data_files.ipynb #5b7ca83e
 _MEASURE = re.compile(r"[-+]?\d[\d.,' ]*(?!(?:st|nd|rd|th)$)(?:°|[^\W\d])\D{0,9}|([A-Z]{3} |[A-Z]+\$ ?)\d[\d.,' ]*")
 _LOCAL_DATE = re.compile(
     r"(\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\2(\d\d){1,2}|\d{4}[/.]\d\d?[/.]\d\d?)( [\d:]+( [AP]M)?)?"
@@ -161,7 +161,7 @@ def _check_column(texts: pd.Series, cells: dict[str, Cell], known: str) -> None:
         advice = "Keep units in the header, and leave a missing value empty; or, if it is a category"
         raise _refusal(texts, words[0], f"where a number is expected. {advice}, {escape}")
 
-
+# %% ../nbs/interface/07_data_files.ipynb #5ba6d6d8
 def _dates(texts: pd.Series) -> pd.Series:
     given = texts.where([not MISSING.fullmatch(text) for text in texts])
     dates = pd.to_datetime(
@@ -171,7 +171,7 @@ def _dates(texts: pd.Series) -> pd.Series:
         raise _refusal(texts, strays.iloc[0], "where the model expects a date, written as 2024-01-31")
     return dates.dt.tz_localize(None).reset_index(drop=True)
 
-
+# %% ../nbs/interface/07_data_files.ipynb #4e95d5b8
 def read_values(texts: pd.DataFrame, separator: str, decimal: str | None, types: Mapping[Any, str]) -> pd.DataFrame:
     "The values of the cells in `texts`. `types` are those of `Table.types`, or `any` to allow all words."
     doubts: dict[str, tuple[pd.Series, str]] = {}
@@ -211,7 +211,7 @@ def _check_labels(texts: pd.Series, classes: Sequence[Any]) -> None:
             fault = f"which is not among the classes {list(classes[:12])}"
             raise _refusal(texts, text, f"{fault}; if the row holds units or totals, delete it")
 
-# %% ../nbs/interface/07_data_files.ipynb #c461eea8
+# %% ../nbs/interface/07_data_files.ipynb #be79358b
 class DataFile(NamedTuple):
     "Inputs, their labels if the file has them, and columns that identify each."
 
@@ -219,7 +219,7 @@ class DataFile(NamedTuple):
     y: Any
     ids: dict[str, Any]
 
-
+# %% ../nbs/interface/07_data_files.ipynb #aa2c2039
 def _table(
     path: Path,
     classes: Sequence[Any],
@@ -254,7 +254,7 @@ def _table(
     known |= {column: "any" for column in map(_key, wordy) if known.get(column) != "date"}
     return DataFile(read_values(inputs, separator, decimal, known), y, shown)
 
-
+# %% ../nbs/interface/07_data_files.ipynb #7edfe119
 def _arrays(path: Path, side: str) -> DataFile:
     arrays = read_arrays(path)
     inputs = next((name for name in (f"x_{side}", "x", "X") if name in arrays), None)
@@ -263,7 +263,7 @@ def _arrays(path: Path, side: str) -> DataFile:
     labels = arrays.get(f"y{inputs[1:]}")
     return DataFile(arrays[inputs], None if labels is None else labels.ravel().tolist(), {})
 
-
+# %% ../nbs/interface/07_data_files.ipynb #52edea6e
 def _images(path: Path, side: str, classes: Sequence[Any]) -> DataFile:
     root = path / side if (path / side).is_dir() and side not in classes else path
     with meter(f"listing {root.name}"):
@@ -274,7 +274,7 @@ def _images(path: Path, side: str, classes: Sequence[Any]) -> DataFile:
     labelled = all(folders) and (side == "train" or set(_labels(folders, classes)) <= set(classes))
     return DataFile(files, folders if labelled else None, {"file": list(map(str, files))})
 
-
+# %% ../nbs/interface/07_data_files.ipynb #e96781c4
 def is_table(path: Path) -> bool:
     "Whether `path` would be read as CSV."
     return not path.is_dir() and path.suffix.lower() not in {".npz", *image_endings()}

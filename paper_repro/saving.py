@@ -69,7 +69,7 @@ def _probes(recipe: Recipe, stored: Any) -> list[Inputs]:
     scaled = [uniform, uniform**8] + [np.floor(20 * uniform), 2000 * (uniform - 0.5)] * (len(shape) == 1)
     return list(map(Arrays, scaled))
 
-# %% ../nbs/classifier/01_saving.ipynb #7b54c503
+# %% ../nbs/classifier/01_saving.ipynb #7ade9080
 def _behaviour(ensemble: Ensemble, stored: Any) -> State:
     "What the user's extractors and model make of the probes. An error is a behaviour too."
     recipe, found = ensemble.recipe, {}
@@ -93,7 +93,7 @@ def _behaviour(ensemble: Ensemble, stored: Any) -> State:
             found[f"{name} {i}"] = np.asarray(numbers.toarray() if sparse.issparse(numbers) else numbers, np.float32)
     return found
 
-
+# %% ../nbs/classifier/01_saving.ipynb #bf86eeff
 def _signature(ensemble: Ensemble, probes: Any) -> tuple[Any, State]:
     "The probes to store, and the behaviour on them. Training vectors are stored only if random ones are no use."
     if isinstance(probes, dict) and "numbers" in probes:
@@ -106,7 +106,7 @@ def _signature(ensemble: Ensemble, probes: Any) -> tuple[Any, State]:
             return None, random
     return probes, _behaviour(ensemble, probes)
 
-
+# %% ../nbs/classifier/01_saving.ipynb #6ea2bb4f
 def _check_behaviour(saved: State, now: State) -> None:
     for key in sorted(saved):
         then, size = saved[key], np.abs(np.nan_to_num(saved[key], posinf=0, neginf=0))
@@ -120,7 +120,7 @@ def _check_behaviour(saved: State, now: State) -> None:
                 f"what you passed as {key.split()[0]}= is not what this classifier was fitted with: its outputs differ"
             )
 
-# %% ../nbs/classifier/01_saving.ipynb #e692b80b
+# %% ../nbs/classifier/01_saving.ipynb #4b18b31f
 def _entry(item: Any) -> dict[str, Any]:
     "One of ours by name and parameters; any other only as `own`."
     if not is_built_in(item):
@@ -134,7 +134,16 @@ def _entry(item: Any) -> dict[str, Any]:
 def _build(entry: dict[str, Any], *code: Any) -> Any:
     return built_in(entry["kind"])(*code, **{name: value for name, value in entry.items() if name != "kind"})
 
+# %% ../nbs/classifier/01_saving.ipynb #67192e21
+def _json(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        if not isinstance(item, np.generic):
+            raise ValueError(f"{item!r} cannot be saved; use numbers, text or booleans")
+        return item.item()
 
+    return json.dumps(value, indent=1, default=plain)
+
+# %% ../nbs/classifier/01_saving.ipynb #45ed13f4
 def _extractors(entries: list[dict[str, Any]], features: Any) -> tuple[Any, ...]:
     if features is None:
         if any(entry["kind"] == "own" for entry in entries):
@@ -146,6 +155,11 @@ def _extractors(entries: list[dict[str, Any]], features: Any) -> tuple[Any, ...]
             f"what you passed as features= is not what this classifier was fitted with: {entries or 'none'}"
         )
     return given
+
+# %% ../nbs/classifier/01_saving.ipynb #4031e5e3
+def _user_part(learner: Learner) -> Any:
+    "An estimator or a learner of the user's, which has parameters to compare. `None` for any other."
+    return getattr(learner, "estimator", None) if is_built_in(learner) else learner
 
 
 def _learner(about: dict[str, Any], model: Any, folder: Path) -> Learner:
@@ -160,20 +174,6 @@ def _learner(about: dict[str, Any], model: Any, folder: Path) -> Learner:
     if not same or about["parameters"] and describe(_user_part(learner), code=False) != about["parameters"]:
         raise ValueError("what you passed as model= is not what this classifier was fitted with")
     return learner
-
-
-def _user_part(learner: Learner) -> Any:
-    "An estimator or a learner of the user's, which has parameters to compare. `None` for any other."
-    return getattr(learner, "estimator", None) if is_built_in(learner) else learner
-
-
-def _json(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        if not isinstance(item, np.generic):
-            raise ValueError(f"{item!r} cannot be saved; use numbers, text or booleans")
-        return item.item()
-
-    return json.dumps(value, indent=1, default=plain)
 
 # %% ../nbs/classifier/01_saving.ipynb #b02decc8
 PLAIN = ("layout", "models", "draws", "seed", "fresh", "noisy_training")
@@ -223,7 +223,7 @@ def save_ensemble(ensemble: Ensemble, probes: Any, folder: Path, column_types: S
     if earlier:
         shutil.rmtree(folder / earlier, ignore_errors=True)
 
-# %% ../nbs/classifier/01_saving.ipynb #ef27dc8e
+# %% ../nbs/classifier/01_saving.ipynb #f5895cf7
 def _about(folder: Path) -> dict[str, Any]:
     try:
         about = json.loads((folder / "model.json").read_bytes())
@@ -238,7 +238,7 @@ def _about(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder / 'model.json'} is damaged: its weights are not inside the folder")
     return about
 
-
+# %% ../nbs/classifier/01_saving.ipynb #6026cd04
 def load_ensemble(
     folder: Path, model: Any = None, features: Any = None, device: str = "auto", cache: Path | None = None
 ) -> tuple[Ensemble, Any, list[str]]:

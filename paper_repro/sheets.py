@@ -111,7 +111,7 @@ class Sheet:
     kinds: np.ndarray
     column: Callable[[int], tuple[np.ndarray, list[str]]]
 
-# %% ../nbs/interface/02a_sheets.ipynb #b3e65965
+# %% ../nbs/interface/02a_sheets.ipynb #c9148bde
 def _is_header(first: list[str], numbers: np.ndarray, kinds: np.ndarray, titles: re.Pattern[str]) -> bool:
     "Whether `first` names the columns of `numbers`. `titles` matches words that settle it."
     found = {i: value for i, cell in enumerate(first) if (value := as_number(cell)) is not None}
@@ -132,7 +132,7 @@ def _is_header(first: list[str], numbers: np.ndarray, kinds: np.ndarray, titles:
         f"its first row, {','.join(first)[:40]}, could be a header or votes; give --header yes or --header no{hint}"
     )
 
-
+# %% ../nbs/interface/02a_sheets.ipynb #ab1202e0
 def read_sheet(path: Path, header: bool | None, titles: re.Pattern[str]) -> Sheet:
     "The table in a UTF-8 CSV file, without its blank rows and columns. `titles` matches words that mark a header."
     (separator, width), size = _shape(path), path.stat().st_size

@@ -57,11 +57,7 @@ def _plan(args: Namespace) -> None:
 
     print(plan(**given(args, *vars(args).keys() - {"action"})))
 
-# %% ../../nbs/interface/05b_certify_command.ipynb #75593872
-def _names(value: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([text(value)]), [])]
-
-
+# %% ../../nbs/interface/05b_certify_command.ipynb #fd6eeaa4
 def add_mechanism(add: Add) -> None:
     "Declare the flags that `described` reads."
     add("--partitions", type=int, help="DPA: the number of partitions")
@@ -72,6 +68,10 @@ def add_mechanism(add: Add) -> None:
     add("--input-sigma", type=float, help="DP-SGD: noise on training records, drawn once per model")
     add("--sigma", type=float, help="Gaussian noise on test inputs")
     add("--mechanism", metavar="TEXT", help="any mechanism, as in Python: 'LaplaceSmoothing(scale=0.5)'")
+
+# %% ../../nbs/interface/05b_certify_command.ipynb #79a2d350
+def _names(value: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([text(value)]), [])]
 
 
 def _declare_certify(commands: Commands) -> None:
@@ -91,7 +91,7 @@ def _declare_certify(commands: Commands) -> None:
     add("--header", choices=("yes", "no"), help="whether the first row names the columns; if not, they are 0, 1, ...")
     add("--plot", type=Path, metavar="FILE", help="also draw certified accuracy, as .png, .pdf or .svg; needs labels")
 
-
+# %% ../../nbs/interface/05b_certify_command.ipynb #e1740863
 def _declare_plan(commands: Commands) -> None:
     add = command(commands, _plan, "plan", "find the noise, steps, models or partitions that a radius needs")
     add("--dataset-size", type=int, required=True, help="the number of training records")

@@ -17,7 +17,7 @@ from .certify import add_mechanism, described
 from .run import add_workers
 from .tools import Add, Commands, add_threat, command, given, positive, print_table, text, threat
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #791bcb8c
+# %% ../../nbs/interface/05f_model_commands.ipynb #d6b61fad
 def _own_code(args: Namespace) -> dict[str, Any]:
     "`--model` and `--features`, as objects."
     if not (args.model or args.features):
@@ -32,7 +32,7 @@ def _own_code(args: Namespace) -> dict[str, Any]:
         model = made
     return {"model": model, "features": features or None}
 
-
+# %% ../../nbs/interface/05f_model_commands.ipynb #9ebf5864
 def _classes(names: str) -> Any:
     from paper_repro.training.data import class_names
 
@@ -44,7 +44,7 @@ def _reading(args: Namespace) -> dict[str, Any]:
     decimal = {"point": ".", "comma": ","}.get(args.decimal)
     return {"label": args.label, "ids": args.id, "text": args.text, "decimal": decimal, "wordy": args.allow_words}
 
-
+# %% ../../nbs/interface/05f_model_commands.ipynb #43a67ed5
 def _warn_of_unique_words(x: Any) -> None:
     "Our own heads take each word for a category, and learn nothing from one that occurs once."
     for name, column in x.select_dtypes(exclude="number").items() if hasattr(x, "columns") else ():
@@ -52,7 +52,7 @@ def _warn_of_unique_words(x: Any) -> None:
             advice = "If it names the rows, give --id; if it is free text, --text and --features"
             warnings.warn(f"the column {name!r} is of no use: nearly all its words differ. {advice}", stacklevel=1)
 
-
+# %% ../../nbs/interface/05f_model_commands.ipynb #568e1c8a
 def _fit(args: Namespace) -> None:
     from paper_repro.classifier import CertifiedClassifier
     from paper_repro.common.files import check_writable
@@ -115,7 +115,7 @@ def _predict(args: Namespace) -> None:
         pd.DataFrame({f"{name}_" if name in table else name: list(ids) for name, ids in data.ids.items()} | dict(table))
     )
 
-# %% ../../nbs/interface/05f_model_commands.ipynb #21cc5199
+# %% ../../nbs/interface/05f_model_commands.ipynb #3248727c
 def _add_data(add: Add) -> None:
     add("data", type=Path, help="a CSV table, an .npz file, or a folder of images")
     add("--label", type=text, metavar="COLUMN", help="a table's label column (default: label)")
@@ -147,7 +147,7 @@ def _add_data(add: Add) -> None:
     add("--model", metavar="MODULE:FUNCTION", help="returns a scikit-learn estimator or a torch model")
     add("--seed", type=int, help="to repeat an experiment (default: fresh, as a certificate needs)")
 
-
+# %% ../../nbs/interface/05f_model_commands.ipynb #6c145837
 def declare(commands: Commands) -> None:
     "Add `fit` and `predict`."
     add = command(commands, _fit, "fit", "train a certified classifier and save it; resumes where it stopped")

@@ -39,7 +39,7 @@ class Meter:
     def __str__(self) -> str:
         return f"{self.name} {self.done:,}/{self.total:,}" if self.total else self.name
 
-# %% ../../nbs/common/03_progress.ipynb #3f97b973
+# %% ../../nbs/common/03_progress.ipynb #84f6dc57
 DELAY, TICK = 2.0, 1.0
 _shown: ContextVar[bool] = ContextVar("shown", default=True)
 _open: ContextVar[list[Any] | None] = ContextVar("open", default=None)
@@ -54,7 +54,7 @@ def showing(progress: bool) -> Iterator[None]:
     finally:
         _shown.reset(token)
 
-
+# %% ../../nbs/common/03_progress.ipynb #d64b7eee
 @contextmanager
 def _watched(show: Callable[[str], Any]) -> Iterator[None]:
     "Give `show` the state of the meters that are open inside, at every tick and at the end."
@@ -84,7 +84,7 @@ def _listed(meters: list[Any], entry: Any) -> Iterator[None]:
     finally:
         meters.remove(entry)
 
-
+# %% ../../nbs/common/03_progress.ipynb #5dfe7867
 @contextmanager
 def meter(name: str, total: int | None = None, done: int = 0, leave: bool = False) -> Iterator[Meter]:
     "A meter that is shown while it is open. With `leave`, a bar that has appeared stays on the screen."

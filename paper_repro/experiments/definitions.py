@@ -24,7 +24,7 @@ from ..training.descriptions import describe
 from ..training.recipes import built_in, make_recipe
 from ..training.runs import Run
 
-# %% ../../nbs/experiments/03_experiments.ipynb #d5f950f8
+# %% ../../nbs/experiments/03_experiments.ipynb #7831d650
 LEARNERS = {
     "dpsgd-head": "LinearHead",
     "dpsgd-network": "PrivateNetwork",
@@ -47,7 +47,7 @@ def named(what: str, name: str, choices: Mapping[str, str]) -> Any:
         raise unknown(what, name.strip(), choices)
     return built_in(choices[name.strip()])
 
-
+# %% ../../nbs/experiments/03_experiments.ipynb #34470cf9
 class _Reader:
     def __init__(self, values: Mapping[str, Any], device: str) -> None:
         self.values, self.device, self.used = values, device, {}  # type: ignore[var-annotated]
@@ -106,7 +106,7 @@ def _factory(read: _Reader) -> Any:
 
     return partial(resnet18, read("classes"), **read.given("image_size", "pretrained"))
 
-# %% ../../nbs/experiments/03_experiments.ipynb #eae64665
+# %% ../../nbs/experiments/03_experiments.ipynb #30253061
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
     "One ensemble to train. `settings` are those that it uses, and `options` go to `make_recipe`."
@@ -152,7 +152,7 @@ class Experiment:
         )
         return Run(recipe, train, test, keep=keep, settings=settings, folder=self.folder(place["out"]))
 
-
+# %% ../../nbs/experiments/03_experiments.ipynb #821dba41
 def define(values: Mapping[str, Any], device: str = "auto") -> Experiment:
     "The experiment that flattened settings describe."
     read = _Reader(values, device)

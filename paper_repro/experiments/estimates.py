@@ -20,7 +20,7 @@ from ..training.learners import Task, Voters
 from ..training.randomness import one_thread
 from ..training.runs import Run
 
-# %% ../../nbs/experiments/05_estimates.ipynb #c2e3b744
+# %% ../../nbs/experiments/05_estimates.ipynb #fc165639
 @dataclass(frozen=True)
 class Estimate:
     "What a run is expected to need. Early stopping and cached features can only make it quicker."
@@ -35,14 +35,14 @@ class Estimate:
         )
         return f"about {duration}, {self.memory_gb:.1f} GB of memory, {self.disk_gb:.2f} GB of disk"
 
-
+# %% ../../nbs/experiments/05_estimates.ipynb #8d103167
 def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
     "What `action` gives, and the seconds that it takes once it is warm."
     action()
     start = time.perf_counter()
     return action(), time.perf_counter() - start
 
-
+# %% ../../nbs/experiments/05_estimates.ipynb #9fceb98e
 def _one_model(run: Run, sample: Inputs) -> tuple[Voters, float, float]:
     "Miniature voters, the seconds to train one real model, and how many times more records that one sees."
     recipe, training, learner = run.recipe, run.recipe.training, run.recipe.learner.briefly()

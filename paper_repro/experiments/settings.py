@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['RUN_TYPES', 'TYPES', 'SWEEPS', 'Sections', 'parse', 'Settings', 'read_settings']
 
-# %% ../../nbs/experiments/02_settings.ipynb #7538d2a6
+# %% ../../nbs/experiments/02_settings.ipynb #858ca367
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from configparser import ConfigParser, Error
 from dataclasses import dataclass
 from itertools import product, takewhile
@@ -17,7 +17,7 @@ from typing import Any
 from ..common.checks import unknown
 from ..common.files import SHIPPED
 
-# %% ../../nbs/experiments/02_settings.ipynb #728aad91
+# %% ../../nbs/experiments/02_settings.ipynb #005fac1d
 def _whole(text: str) -> int:
     if float(text) % 1 or re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # 1.000 may mean a thousand
         raise ValueError
@@ -31,7 +31,7 @@ def _several(kind: Callable[[str], Any]) -> Callable[[str], tuple]:
 def _yes_or_no(text: str) -> bool:
     return ConfigParser.BOOLEAN_STATES[text.lower()]
 
-
+# %% ../../nbs/experiments/02_settings.ipynb #fcc5e793
 RUN_TYPES: dict[str, Callable[[str], Any]] = {
     "scale": str.lower,
     "device": str.lower,
@@ -61,7 +61,7 @@ TYPES: dict[str, Callable[[str], Any]] = {
 }
 SWEEPS = ("partitions", "sweep", "poisoned")
 
-
+# %% ../../nbs/experiments/02_settings.ipynb #f8839f5d
 def parse(section: str, key: str, text: str) -> Any:
     "The value of one setting."
     types = RUN_TYPES if section == "run" else TYPES
@@ -97,7 +97,22 @@ def _read(path: Path) -> Sections:
         name: {key: parse(name, key, text) for key, text in parser.items(section)} for name, section in names.items()
     }
 
-# %% ../../nbs/experiments/02_settings.ipynb #40a274bd
+# %% ../../nbs/experiments/02_settings.ipynb #505195d4
+def _swept(key: str, values: Mapping[str, Any]) -> bool:
+    "Whether the values of `key` would make different ensembles."
+    if key == "partitions":
+        return not values.get("mechanism") and not values.get("learner", "").startswith("dpsgd")
+    return key != "sweep" or "{sweep}" in values.get("mechanism", "")
+
+
+def _variants(values: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    "The ending of each ensemble's name, and its settings, with one value for each sweep."
+    sweeps = [key for key in SWEEPS if key in values and _swept(key, values)]
+    for choice in product(*(values[key] or [None] for key in sweeps)):
+        ending = "".join(f"-{value}" for key, value in zip(sweeps, choice) if len(values[key]) > 1)
+        yield ending, {**values, **dict(zip(sweeps, choice)), "sweeps": [values[key] for key in sweeps]}
+
+# %% ../../nbs/experiments/02_settings.ipynb #2ddffa8e
 @dataclass(frozen=True)
 class Settings:
     "All `sections`, and the (section, setting) pairs that are the user's `own`."
@@ -131,31 +146,13 @@ class Settings:
         found, known = [], []
         for base in (name.split(".", 1)[1] for name in self.experiments() if name.startswith(f"{scale}.")):
             values = self._values(f"{scale}.{base}") | dict(overrides or {})
-            sweeps = [key for key in SWEEPS if key in values and _swept(key, values)]
-            for choice in product(*(values[key] or [None] for key in sweeps)):
-                name = base + "".join(f"-{value}" for key, value in zip(sweeps, choice) if len(values[key]) > 1)
-                known += [base, name]
+            for ending, variant in _variants(values):
+                known += [base, name := base + ending]
                 if not names or {base, name} & set(names):
-                    found.append(
-                        {
-                            "name": name,
-                            "family": base,
-                            "scale": scale,
-                            **values,
-                            **dict(zip(sweeps, choice)),
-                            "sweeps": [values[key] for key in sweeps],
-                        }
-                    )
+                    found.append({"name": name, "family": base, "scale": scale, **variant})
         for name in set(names) - set(known):
             raise unknown(f"{scale} experiment", name, known)
         return found
-
-
-def _swept(key: str, values: Mapping[str, Any]) -> bool:
-    "Whether the values of `key` would make different ensembles."
-    if key == "partitions":
-        return not values.get("mechanism") and not values.get("learner", "").startswith("dpsgd")
-    return key != "sweep" or "{sweep}" in values.get("mechanism", "")
 
 # %% ../../nbs/experiments/02_settings.ipynb #522d2527
 def read_settings(path: Path | None = None) -> Settings:
