@@ -19,8 +19,8 @@ from .theory import planning
 if TYPE_CHECKING:
     from paper_repro.classifier import CertifiedClassifier
 
-# %% ../nbs/classifier/04_plans.ipynb #67ee2c44
-PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 4e-5, 1.7e-9, 6e-9  # seconds, for one DP-SGD head
+# %% ../nbs/classifier/04_plans.ipynb #01999256
+PER_STEP, PER_GRADIENT_NUMBER, PER_NOISE_NUMBER = 1e-5, 5.5e-10, 2.7e-9  # seconds, for one DP-SGD head
 PER_RECORD, PER_RECORD_NUMBER, PER_RIDGE_PRODUCT = 5e-6, 2e-8, 5e-11  # seconds, to hash, sort and solve
 
 
@@ -30,7 +30,7 @@ def _seconds(option: planning.Option, records: int, classes: int, width: int) ->
     if training.census:
         return reading + records * width * min(records / training.census, width) * PER_RIDGE_PRODUCT
     step = PER_STEP + width * (
-        training.batch_size * PER_GRADIENT_NUMBER * max(classes / 10, 1) + classes * PER_NOISE_NUMBER
+        training.batch_size * PER_GRADIENT_NUMBER * (0.4 + 0.06 * classes) + classes * PER_NOISE_NUMBER
     )
     return reading + option.models * training.steps * step
 
@@ -43,7 +43,7 @@ def _duration(seconds: float) -> str:
     )
     return f"{max(round(seconds / size), 2):,} {unit}"
 
-
+# %% ../nbs/classifier/04_plans.ipynb #cb4d49be
 @dataclass(frozen=True)
 class Option(planning.Option):
     "One way to meet a wish, ready to fit. `seconds` is the expected training time on one core."
@@ -65,7 +65,7 @@ class Option(planning.Option):
         "`classifier(**options)`, fitted."
         return self.classifier(**options).fit(x, y)
 
-
+# %% ../nbs/classifier/04_plans.ipynb #13a16e89
 @wraps(planning.plan, assigned=())
 def plan(*, width: int = 512, **wish: Any) -> planning.Plan:
     """Settings that certify `radius`, and a trigger of `test_l2`, wherever a share `agreement` of the votes agree.

@@ -14,7 +14,7 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..votes import Votes
 
-# %% ../../nbs/figures/06a_aimed.ipynb #b463dd1c
+# %% ../../nbs/figures/06a_aimed.ipynb #e4816722
 def aimed_table(votes: Votes) -> pd.DataFrame:
     "Each point's certified radius, and the smallest attack that worked; missing where none that was tried did."
     smallest = pd.Series(votes.data["smallest_attacks"], dtype="Int64")

@@ -17,7 +17,7 @@ from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 from ..votes import Votes
 
-# %% ../../nbs/figures/06_attack.ipynb #5c871e39
+# %% ../../nbs/figures/06_attack.ipynb #85e601c8
 def attack_table(runs: list[Votes]) -> pd.DataFrame:
     "For one defender, and each budget: what was certified beforehand, and what the attack did."
     settings, half = runs[0].settings, len(runs[0].counts) // 2
@@ -42,7 +42,7 @@ def attack_table(runs: list[Votes]) -> pd.DataFrame:
         })  # fmt: skip
     return pd.DataFrame(rows)
 
-
+# %% ../../nbs/figures/06_attack.ipynb #002da964
 def _draw(figure: Figure, axes: list[Axes], tables: list[pd.DataFrame], titles: list[str]) -> None:
     for ax, table, title in zip(axes, tables, titles):
         poisoned, certified = table["poisoned"], table["certified_accuracy"]
@@ -66,14 +66,14 @@ def attack_figure(shelf: Shelf) -> Plot:
     title = "A backdoor from {victim} to {target} on {0}, trigger {trigger_l2:g}".format(
         dataset_name(first), **first.settings
     )
-    note = "{scale} scale: {0}; {3} DP-SGD models; test noise σ = {test_sigma:g}; {1:,} {2} points".format(
+    note = "{scale} scale: {0}; {3} DP-SGD models; test noise {test_sigma:g}; {1:,} {2} points".format(
         model_name(first), len(first.counts) // 2, split_name(first), len(first.models), **first.settings
     )
     figure, axes = panels(3, (9, 3.4), title, note)
     _draw(figure, axes, tables, [table["method"][0] for table in tables])
     return Plot(figure, pd.concat(tables, ignore_index=True))
 
-# %% ../../nbs/figures/06_attack.ipynb #00a3ceb5
+# %% ../../nbs/figures/06_attack.ipynb #6baf00ba
 PLANTED = {
     "badnets-undefended": "BadNets, undefended",
     "badnets-masked": "BadNets, with masks",

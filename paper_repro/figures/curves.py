@@ -74,7 +74,7 @@ class Shelf:
                 return votes
         raise MissingVotes(f"no votes for {family} at {epoch:g} epochs")
 
-# %% ../../nbs/figures/01_curves.ipynb #4123361c
+# %% ../../nbs/figures/01_curves.ipynb #05adf1db
 DATASETS = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
 
 
@@ -93,7 +93,7 @@ def defence_name(mechanism: Mechanism) -> str:
     "DP-SGD, or DPA with its partition count."
     return mechanism.defences[0].label
 
-
+# %% ../../nbs/figures/01_curves.ipynb #ff446c3b
 BACKBONES = {"resnet18": "ResNet-18", "dinov2": "DINOv2-S"}
 FILTERS = {"none": "pixels", "strokes": "stroke directions", "cosines": "low frequencies"}
 
@@ -119,7 +119,7 @@ def feature_name(votes: Votes) -> str:
     known = {**FILTERS, **{key: f"{state} {name}{weights}" for key, name in BACKBONES.items()}}
     return " + ".join(known.get(name.lower(), name) for name in _pieces(votes))
 
-
+# %% ../../nbs/figures/01_curves.ipynb #7dc2774d
 def model_name(votes: Votes) -> str:
     "What each member of the ensemble is."
     if _is_whole(votes):
@@ -136,7 +136,7 @@ def footnote(votes: Votes, *others: Votes) -> str:
     tested = f"{points} {split_name(votes)} points; confidence {1 - ALPHA:g} per point"
     return f"{votes.settings['scale']} scale: {models}; {size}{tested}"
 
-# %% ../../nbs/figures/01_curves.ipynb #3dcaaf96
+# %% ../../nbs/figures/01_curves.ipynb #af36c22b
 @dataclass(frozen=True, eq=False)
 class Line:
     "One method's radius for each test point, and whether its prediction there is correct."
@@ -175,7 +175,7 @@ def draw_lines(
         ax.set_ylabel("Certified accuracy")
     return pd.concat(tables, ignore_index=True)
 
-
+# %% ../../nbs/figures/01_curves.ipynb #c706eb75
 def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: float) -> Line:
     "The accountant's curve for `votes`."
     table = votes.certify(**threat)
@@ -210,7 +210,7 @@ def dpa_lines(ensembles: Sequence[Votes], **threat: float) -> list[Line]:
         for i, votes in enumerate(ensembles)
     ]
 
-
+# %% ../../nbs/figures/01_curves.ipynb #78837209
 def summary(table: pd.DataFrame, by: Sequence[str] = ()) -> pd.DataFrame:
     "For each curve in a plot's table: accuracy at radius 0, median radius, and area, which is the mean radius."
     accuracy, radius = table["certified_accuracy"], table["radius"]

@@ -17,7 +17,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.dpsgd_pairs import training_losses
 from ..theory.duality import biconjugate
 
-# %% ../../nbs/figures/02_decomposition.ipynb #2eee523a
+# %% ../../nbs/figures/02_decomposition.ipynb #7eb73d9c
 RATE, SIGMA, CHANGES = 0.00256, 0.05, 100
 
 

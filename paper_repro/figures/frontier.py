@@ -20,7 +20,7 @@ from .style import PALETTE, STYLE, Plot, draw_legend, panels
 from ..theory.certification import median_radius
 from ..votes import Votes
 
-# %% ../../nbs/figures/07_frontier.ipynb #a82698a0
+# %% ../../nbs/figures/07_frontier.ipynb #fb89d3c3
 PUBLISHED = {
     "mnist": [("DPA, 1,200 partitions", 0.96, 450), ("DPA with run-off, 1,200 partitions", 0.95, 465)],
     "cifar10": [("DPA, 50 partitions", 0.702, 8), ("Finite Aggregation with run-off, 50 partitions", 0.703, 11)],
@@ -34,7 +34,7 @@ CURVES = {
     "DPA": (["partitions", "frontier"], 0, "s"),
 }
 
-# %% ../../nbs/figures/07_frontier.ipynb #28cfb8d7
+# %% ../../nbs/figures/07_frontier.ipynb #efa9aa4f
 def _point(votes: Votes, method: str) -> dict[str, Any]:
     table = votes.certify()
     return {
@@ -59,7 +59,7 @@ def _curve(name: str, ensembles: list[Votes]) -> list[dict[str, Any]]:
         for votes in ordered
     ]
 
-
+# %% ../../nbs/figures/07_frontier.ipynb #2f9ae5cf
 @mpl.rc_context(STYLE)
 def frontier_figure(shelf: Shelf) -> Plot:
     "Median radius against clean accuracy, one curve for each method."

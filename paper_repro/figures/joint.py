@@ -21,7 +21,7 @@ from paper_repro.figures.curves import (
 from .mixing import agree, check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #c4afd215
+# %% ../../nbs/figures/04_joint.ipynb #65c05779
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 

@@ -22,14 +22,15 @@ from .joint import JOINT, TRIGGERS
 from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/07b_joint_frontier.ipynb #ee55f558
+# %% ../../nbs/figures/07b_joint_frontier.ipynb #9c90ad2c
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
     best = {dataset: shelf.all(f"{dataset}-joint-frontier")[-1] for dataset in DATASETS}
     sample = best["mnist"]
-    points = f"{len(sample.counts):,} {split_name(sample)} points"
-    note = f"{sample.settings['scale']} scale; {points}; clean accuracy in brackets"
+    note = (
+        f"{sample.settings['scale']} scale; in brackets, clean accuracy and the number of {split_name(sample)} points"
+    )
     figure, axes = panels(2, (9, 4.3), "Poison and a trigger: our settings beside the paper's", note)
     tables = []
     for ax, (dataset, ours) in zip(axes, best.items()):
@@ -45,7 +46,7 @@ def joint_frontier_figure(shelf: Shelf) -> Plot:
             tables.append(
                 draw_lines(ax, [line], dataset=DATASETS[dataset], test_l2=size, clean_accuracy=votes.accuracy())
             )
-            ax.lines[-1].set_label(f"{name} ({votes.accuracy():.1%})")
+            ax.lines[-1].set_label(f"{name} ({votes.accuracy():.1%} of {len(votes.counts):,})")
         ax.set_title(f"{dataset_name(ours)}, trigger {size:g}")
         ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8)
     return Plot(figure, pd.concat(tables))

@@ -21,7 +21,7 @@ from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #d6eb3a21
+# %% ../../nbs/figures/05_moved_records.ipynb #0b2e698c
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 

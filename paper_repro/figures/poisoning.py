@@ -25,7 +25,7 @@ from .style import PALETTE, STYLE, Plot, panels
 from ..theory.baselines import BASELINES
 from ..theory.mechanisms import DPSGD
 
-# %% ../../nbs/figures/03_poisoning.ipynb #fe231726
+# %% ../../nbs/figures/03_poisoning.ipynb #cf8d1c5f
 POISONING = {
     3: ("cifar10", 8),
     4: ("mnist", 8),
