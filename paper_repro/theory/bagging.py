@@ -15,12 +15,13 @@ from ..common.checks import number, store
 from .losses import LossDistribution, from_pair
 from .mechanisms import Threat, TrainingMechanism
 
-# %% ../../nbs/beyond/04_bagging.ipynb #fbb09fae
+# %% ../../nbs/beyond/04_bagging.ipynb #3bff9d23
 @dataclass(frozen=True, kw_only=True)
 class Bagging(TrainingMechanism):
     "Each model sees its own sample, which every record joins with chance `rate`. Errs toward a smaller radius."
 
     rate: float
+    additions_are_worst = True
 
     def __post_init__(self) -> None:
         store(self, rate=number("rate", self.rate, 0, 1, above=True))

@@ -56,7 +56,7 @@ class Threat:
         "The trigger sizes that are not zero, by name."
         return {name: size for name in ("test_l2", "test_l1", "test_patch") if (size := getattr(self, name))}
 
-# %% ../../nbs/theory/18_mechanisms.ipynb #3ab497e3
+# %% ../../nbs/theory/18_mechanisms.ipynb #201c628f
 class Certificates(NamedTuple):
     "For each test point: a class index, bounds on its share and on any rival's, and a radius."
 
@@ -71,16 +71,18 @@ class Mechanism:
 
     Set `splits_matter` to `False` only if the bounds depend on additions and removals through their sum alone.
     Set `chains` to `True` only if they hold whatever the clean training set is, so that an attack may be bounded one
-    record at a time. Neither is inherited.
+    record at a time. Set `additions_are_worst` to `True` only if, on its own, whatever withstands R additions
+    withstands every split of R. None of these is inherited.
     """
 
     splits_matter: bool = True
     chains: ClassVar[bool] = False
+    additions_are_worst: ClassVar[bool] = False
     composable: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        for shortcut in ("splits_matter", "chains"):  # what was proved for the parent says nothing about a subclass
-            if shortcut not in vars(cls):
+        for shortcut in ("splits_matter", "chains", "additions_are_worst"):
+            if shortcut not in vars(cls):  # what was proved for the parent says nothing about a subclass
                 setattr(cls, shortcut, getattr(Mechanism, shortcut))
 
     def bounds(self, threat: Threat) -> list[LossDistribution]:

@@ -140,9 +140,10 @@ def _verified(curves: BlockCurves, floors: np.ndarray, p1: Floats, p2: Floats, b
         bar.done += int(len(points) - pending[points].sum())
     return rungs
 
-# %% ../../nbs/theory/23_search.ipynb #20db7510
+# %% ../../nbs/theory/23_search.ipynb #ccfdbbf1
 def _radii(mechanism: Mechanism, trigger: Threat, p1: Floats, p2: Floats) -> np.ndarray:
-    if trigger.train_l2 or not any(part.splits_matter for part in mechanism.defences):
+    known_worst = mechanism.additions_are_worst and not trigger.triggers
+    if trigger.train_l2 or known_worst or not any(part.splits_matter for part in mechanism.defences):
         budget, top = "moved" if trigger.train_l2 else "additions", MAX_RADIUS * bool(mechanism.defences)
 
         def holds(size: int, points: np.ndarray) -> np.ndarray:
