@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['compiled', 'ZERO', 'ONE', 'Head']
 
-# %% ../../nbs/training/14a_head_step.ipynb #4f3facef
+# %% ../../nbs/training/14a_head_step.ipynb #3475120b
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -88,7 +89,7 @@ def _ask_for(rows: np.ndarray, labels: np.ndarray, record: int) -> None:
     for line in range(0, rows.strides[0], 64):
         _prefetch(rows.ctypes.data + np.uintp(record * rows.strides[0] + line))
 
-# %% ../../nbs/training/14a_head_step.ipynb #a807ec7f
+# %% ../../nbs/training/14a_head_step.ipynb #ea1d5177
 @compiled
 def _step(
     rows: np.ndarray,
@@ -121,6 +122,10 @@ def _step(
         bias[c] -= rate * bias_sum[c]
         for j in range(weight.shape[1]):
             weight[c, j] -= rate * weight_sum[c, j]
+
+
+with suppress(RuntimeError):  # where no folder is writable, each process compiles it again
+    _step.enable_caching()
 
 # %% ../../nbs/training/14a_head_step.ipynb #d8c3ab9d
 class Head:

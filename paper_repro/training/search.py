@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stretch', 'whole_vectors', 'Index', 'NeighbourIndex']
 
-# %% ../../nbs/training/25_search.ipynb #ef637187
+# %% ../../nbs/training/25_search.ipynb #6f038d07
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from joblib import cpu_count
+from scipy import sparse
 
 from ..theory.neighbours import Neighbours, window_radius
 from .inputs import Inputs
@@ -37,7 +38,14 @@ def whole_vectors(x: Inputs) -> np.ndarray:
     with ThreadPoolExecutor(cpu_count()) as pool:
         return np.concatenate(list(pool.map(part, range(0, len(x), 128))))
 
-# %% ../../nbs/training/25_search.ipynb #2c369f54
+# %% ../../nbs/training/25_search.ipynb #ae366340
+def _by_use(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
+    "Which features are common, and the records as columns: on those, and on the rest."
+    common = (vectors != 0).sum(0, dtype=np.int32) > len(vectors) / 25
+    rare = sparse.csc_array(vectors.compress(~common, 1), dtype=np.float32).T
+    return common, vectors.compress(common, 1).astype(np.float32).T, rare
+
+# %% ../../nbs/training/25_search.ipynb #bcc44e79
 @dataclass(frozen=True, eq=False)
 class Index(Voters):
     "The `vectors` of the training records, sorted by class, and the number of records in each class."
@@ -50,10 +58,8 @@ class Index(Voters):
         return 1
 
     @cached_property
-    def _matrix(self) -> tuple[np.ndarray, np.ndarray]:
-        "The features that any record uses, and the records on those. The others add nothing to a product."
-        used = np.asarray(self.vectors.any(0))
-        return used, self.vectors.compress(used, 1).astype(np.float32).T
+    def _matrices(self) -> tuple[np.ndarray, np.ndarray, sparse.csr_array]:
+        return _by_use(self.vectors)
 
     def _within(self, products: np.ndarray, similarity: float) -> tuple[np.ndarray, np.ndarray]:
         least = np.float32(np.ceil(similarity * stretch(self.vectors.shape[1]) ** 2))
@@ -77,20 +83,27 @@ class Index(Voters):
         counts = self.rule.votes(near, self.sizes)
         return counts, window_radius(labels, counts.argmax(1), k, self.sizes * self.rule.dissent)
 
+    def _products(self, points: np.ndarray, step: int) -> Iterator[np.ndarray]:
+        "Those of `points` with all records: computed `step` at a time, and given 16 at a time, which fit in the cache."
+        common, dense, rare = self._matrices
+        held = np.empty((min(step, len(points)), len(self.vectors)), np.float32)
+        for block in np.array_split(points, -(-len(points) // step)):
+            products = np.matmul(block[:, common], dense, out=held[: len(block)])
+            rest = sparse.csr_array(block[:, ~common])
+            for few in (slice(start, start + 16) for start in range(0, len(block), 16)):
+                yield rest[few] @ rare + products[few] if rest.nnz else products[few]
+
     def tally(self, x: Inputs, classes: int) -> tuple[np.ndarray, np.ndarray]:
-        def block(points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-            products = points.astype(np.float32) @ matrix
-            few = np.array_split(products, -(-len(points) // 16))  # so that the passes over them stay in the cache
+        def share(points: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
             return [
                 self._nearest(rows, self.rule.k) if self.rule.k else self._within(rows, self.rule.similarity or 0)
-                for rows in few
+                for rows in self._products(points, max(2**26 // cores // len(self.vectors), 1))
             ]
 
-        (used, matrix), cores = self._matrix, cpu_count()
-        points, step = whole_vectors(x).compress(used, 1), max(2**27 // cores // len(self.vectors), 1)
-        blocks = np.array_split(points, min(cores * -(-len(points) // (cores * step)), len(points)))
+        cores, _ = min(cpu_count(), len(x)), self._matrices  # made once, before the threads want them
+        shares = np.array_split(whole_vectors(x).astype(np.float32), cores)
         with one_thread(), ThreadPoolExecutor(cores) as pool:
-            counts, radii = zip(*chain.from_iterable(pool.map(block, blocks)))
+            counts, radii = zip(*chain.from_iterable(pool.map(share, shares)))
         return np.concatenate(counts), np.concatenate(radii)
 
     def state(self) -> State:
