@@ -13,20 +13,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="mnist, cifar10, or an .npz file of features or images")
     parser.add_argument("--classes", type=int, default=10)
-    parser.add_argument("--models", type=int, default=200, help="how many of the plan's models to train")
+    parser.add_argument("--records", type=int, help="train on the first so many")
     args = parser.parse_args()
     train, test = load_source(args.data, args.classes)
-    for radius in (20, 200):
+    train = train.rows(slice(args.records))
+    for radius, models in ((20, 200), (200, 1000)):  # the noisier plan needs all its models to average the noise out
         option = plan(dataset_size=len(train), radius=radius, classes=args.classes).dpsgd
 
         def score(rate, option=option, radius=radius):
-            classifier = option.fit(
-                train, model=LinearHead(learning_rate=rate), models=args.models, seed=0, progress=False
-            )
+            classifier = option.fit(train, model=LinearHead(learning_rate=rate), models=models, seed=0, progress=False)
             table = classifier.certify(test)
             return table.correct.mean(), (table.correct & (table.radius >= radius // 2)).mean()
 
-        rates = 20 / radius * 0.004 * 3.0 ** np.arange(7)
+        rates = (20 / radius) ** 0.5 * 0.03 * 2.5 ** np.arange(6)
         default, grid = score(None), np.array([score(rate) for rate in rates])
         print(f"radius {radius}, noise multiplier {option.mechanism.noise_multiplier:g}")
         for column, name in enumerate(("accuracy", f"certified at {radius // 2}")):

@@ -82,7 +82,7 @@ def one_peer_model(x, y, steps, mode):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"records": 60_000, "features": 512, "epochs": 8, "models": 256}.items():
+    for name, default in {"records": 60_000, "features": 512, "epochs": 8, "models": 1000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     (x, y), steps, cores = features(args.records, args.features), round(args.epochs * args.records / BATCH), cpu_count()

@@ -100,7 +100,7 @@ def test_the_centring_steps_are_clipped_and_counted(digits, monkeypatch):
     x, y = 1000 * digits[0][:1].reshape(1, -1), digits[1][:1]
     noise = np.zeros((10, 65))
     noise[0, -1] = 100  # a known count, so that the released sum can be read back
-    centre = heads._centre(whole_vectors(Arrays(x)), iter([(np.array([0]), noise)]), 0.5)
+    centre, _ = heads._centre(whole_vectors(Arrays(x)), iter([(np.array([0]), noise)]), 0.5, 1)
     assert 0.49 < np.linalg.norm(centre) * (100 + 0.5 / 2**0.5) * 2**0.5 <= 0.5
 
     drawn, real = [], heads._draws
@@ -115,7 +115,8 @@ def test_the_centre_has_all_its_noise(digits, monkeypatch):
     monkeypatch.setattr(heads, "_centre", lambda *args: centres.append(real(*args)) or centres[-1])
     x, mechanism = np.tile(np.eye(1, 64), (400, 1)), DPSGD(sampling_rate=1, noise_multiplier=3, steps=20)
     weights(LinearHead(clip_norm=0.5), x, np.zeros(400, int), mechanism, models=range(8))
-    assert np.std(np.array(centres)[:, 1:]) == pytest.approx(3 * 4**0.5 / (4 * 400 / 2**0.5), rel=0.1)
+    expected = pytest.approx(3 * 4**0.5 / (4 * 400 / 2**0.5), rel=0.1)
+    assert np.std([centre[1:] for centre, _ in centres]) == expected and centres[0][1] == expected
 
 
 def test_models_share_neither_batches_nor_noise_and_no_batch_is_cut(digits):
@@ -162,7 +163,13 @@ def test_the_trainer_is_the_mechanism_that_is_accounted_for():
 def test_a_short_noisy_run_keeps_a_rate_at_which_it_can_learn(digits):
     mechanism = DPSGD(sampling_rate=1e-12, noise_multiplier=100, steps=400, batch_size=100)
     trained = weights(LinearHead(centring_steps=0), *digits, mechanism)
-    assert trained.std() == pytest.approx(25 / 425 * 100 * 400**0.5 / 100, rel=0.1)
+    assert trained.std() == pytest.approx(100 * 400**0.5 / 100 / (65**0.5 * (400 / 260 + 1 / 6.5)), rel=0.1)
+
+
+def test_the_default_rate_grows_where_the_features_are_close_together(digits):
+    mechanism, (x, y) = DPSGD(sampling_rate=0.1, noise_multiplier=0.5, steps=200, batch_size=180), digits
+    spread, close = (weights(LinearHead(), x + offset, y, mechanism)[0, :640].norm() for offset in (0, 3))
+    assert close > 2 * spread
 
 
 @pytest.mark.parametrize("noisy", [True, False])

@@ -42,16 +42,24 @@ def _draws(task: Task, sampling_rate: float, deviation: float) -> Draws:
 
     return zip(batches(), noises())
 
-# %% ../../nbs/training/15_heads.ipynb #c107e332
-def _centre(rows: np.ndarray, draws: Draws, clip: float) -> np.ndarray:
-    "The mean of the unit-length features, from the noisy sums of the steps in `draws`."
+# %% ../../nbs/training/15_heads.ipynb #9a5388ab
+def _centre(rows: np.ndarray, draws: Draws, clip: float, noise_in_clips: float) -> tuple[np.ndarray, float]:
+    "The mean of the unit-length features, from the noisy sums of the steps in `draws`, and its standard error."
     unit, total = stretch(rows.shape[1]), np.zeros(rows.shape[1] + 1)
     share = clip / np.hypot(4096 / unit, 1)  # no stored row is longer than 4096
     for batch, noise in draws:
         total += share * np.append(rows[batch].sum(0) / unit, len(batch)) + noise[0]
-    return total[:-1] / max(total[-1], np.linalg.norm(total[:-1]), 1e-12)
+    count = max(total[-1], np.linalg.norm(total[:-1]), 1e-12)
+    return total[:-1] / count, clip * noise_in_clips / max(total[-1], 1e-12)
 
-# %% ../../nbs/training/15_heads.ipynb #bae1cacb
+# %% ../../nbs/training/15_heads.ipynb #75c8717f
+def _spread(centre: np.ndarray, error: float) -> float:
+    "The features' usual distance from their mean, given a `centre` with this standard `error` in each entry."
+    width = len(centre)
+    doubt = error * np.sqrt(8 + 2 * width * error**2)  # in the squared length, from the entries and from the count
+    return float(np.sqrt(np.clip(1 - centre @ centre + width * error**2 + 2 * doubt, 0, 1)))
+
+# %% ../../nbs/training/15_heads.ipynb #f79f89f3
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(Learner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -78,12 +86,12 @@ class LinearHead(Learner):
         "One model's weight and bias at each stop, with the centre and the scale folded in."
         mechanism, scale, clip = stops[-1], self.feature_scale, self.clip_norm
         rows, labels = task.x.prepared(whole_vectors), np.array(task.y, np.int64)
-        rate = step_size(
-            mechanism, self.learning_rate, self.batch_size, clip, drift=2.8 / scale, stride=8 / scale, reach=200 / scale
-        )
         draws = _draws(task, mechanism.sampling_rate, mechanism.noise_multiplier * clip)
         centring = min(self.centring_steps, stops[0].steps // 5)
-        centre = _centre(rows, islice(draws, centring), clip)
+        centre, error = _centre(rows, islice(draws, centring), clip, mechanism.noise_multiplier * centring**0.5)
+        length = np.hypot(scale * _spread(centre, error), 1)
+        limits = {"drift": 4.5 / length, "stride": 6.5 / length, "reach": 260 / length}
+        rate = step_size(mechanism, self.learning_rate, self.batch_size, clip, **limits)
         head = Head(len(task.classes), scale / stretch(task.x.width), scale * centre)
         for done, stop in pairwise([centring, *(stop.steps for stop in stops)]):
             for batch, noise in islice(draws, stop - done):
