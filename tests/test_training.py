@@ -163,7 +163,7 @@ def test_the_trainer_is_the_mechanism_that_is_accounted_for():
 def test_a_short_noisy_run_keeps_a_rate_at_which_it_can_learn(digits):
     mechanism = DPSGD(sampling_rate=1e-12, noise_multiplier=100, steps=400, batch_size=100)
     trained = weights(LinearHead(centring_steps=0), *digits, mechanism)
-    assert trained.std() == pytest.approx(100 * 400**0.5 / 100 / (65**0.5 * (400 / 260 + 1 / 6.5)), rel=0.1)
+    assert trained.std() == pytest.approx(100 * 400**0.5 / 100 / (65**0.5 * (400 / 380 + 1 / 10)), rel=0.1)
 
 
 def test_the_default_rate_grows_where_the_features_are_close_together(digits):

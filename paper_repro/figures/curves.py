@@ -175,7 +175,7 @@ def draw_lines(
         ax.set_ylabel("Certified accuracy")
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/figures/01_curves.ipynb #c706eb75
+# %% ../../nbs/figures/01_curves.ipynb #140a8af5
 def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: float) -> Line:
     "The accountant's curve for `votes`."
     table = votes.certify(**threat)
@@ -188,9 +188,9 @@ def mark_ceiling(ax: Axes, votes: Votes, line: Line) -> None:
     unanimous = (votes.counts.max(1) == total) & np.asarray(line.correct) & (radius > 0)
     if unanimous.mean() >= 0.1:
         ax.annotate(
-            f"{total[0]:,} unanimous votes\ncan prove no more",
+            f"{total[0]:,} votes,\nall alike, can\nprove no more",
             (radius[unanimous].max(), unanimous.mean() / 2),
-            xytext=(16, 0),
+            xytext=(11, 0),
             textcoords="offset points",
             va="center",
             fontsize=7,

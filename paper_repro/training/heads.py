@@ -59,7 +59,7 @@ def _spread(centre: np.ndarray, error: float) -> float:
     doubt = error * np.sqrt(8 + 2 * width * error**2)  # in the squared length, from the entries and from the count
     return float(np.sqrt(np.clip(1 - centre @ centre + width * error**2 + 2 * doubt, 0, 1)))
 
-# %% ../../nbs/training/15_heads.ipynb #f79f89f3
+# %% ../../nbs/training/15_heads.ipynb #2f3e01f6
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(Learner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -90,7 +90,7 @@ class LinearHead(Learner):
         centring = min(self.centring_steps, stops[0].steps // 5)
         centre, error = _centre(rows, islice(draws, centring), clip, mechanism.noise_multiplier * centring**0.5)
         length = np.hypot(scale * _spread(centre, error), 1)
-        limits = {"drift": 4.5 / length, "stride": 6.5 / length, "reach": 260 / length}
+        limits = {"drift": 6.5 / length, "stride": 10 / length, "reach": 380 / length}
         rate = step_size(mechanism, self.learning_rate, self.batch_size, clip, **limits)
         head = Head(len(task.classes), scale / stretch(task.x.width), scale * centre)
         for done, stop in pairwise([centring, *(stop.steps for stop in stops)]):
