@@ -1737,6 +1737,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'paper_repro/training/workers.py'),
                                               'paper_repro.training.workers._follow': ( 'training/workers.html#_follow',
                                                                                         'paper_repro/training/workers.py'),
+                                              'paper_repro.training.workers._surely_slow': ( 'training/workers.html#_surely_slow',
+                                                                                             'paper_repro/training/workers.py'),
                                               'paper_repro.training.workers.locally': ( 'training/workers.html#locally',
                                                                                         'paper_repro/training/workers.py'),
                                               'paper_repro.training.workers.on_ray': ( 'training/workers.html#on_ray',

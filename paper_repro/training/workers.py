@@ -53,7 +53,7 @@ def work(job: Job, group: range) -> Result:
         counts = [job.query.tally(voters, group) for voters in stops] if job.query else []
     return Result(group, counts, stops[-1] if job.keep else None, time.perf_counter() - start)
 
-# %% ../../nbs/training/21_workers.ipynb #364564cc
+# %% ../../nbs/training/21_workers.ipynb #1c441083
 Executor = Callable[[Job, Sequence[range], int], Iterator[Result]]
 WORTH_PROCESSES = 6.0  # seconds
 
@@ -70,9 +70,15 @@ def _follow(driver: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _surely_slow(job: Job) -> bool:
+    "Whether a group trains a network, or sends many noisy copies through a pretrained one."
+    recipe = job.fitting.recipe
+    return recipe.learner.code == "factory" or bool(job.query and recipe.noise and recipe.encoder.costly)
+
+
 def locally(job: Job, groups: Sequence[range], workers: int) -> Iterator[Result]:
     "Compute `groups` on this machine."
-    left, slow = list(groups), job.fitting.recipe.learner.code == "factory"
+    left, slow = list(groups), _surely_slow(job)
     alone = workers == 1 or multiprocessing.current_process().daemon
     seconds: list[float] = []
     while left and (alone or len(left) == 1 or not slow and min(seconds[-2:], default=0) * len(left) < WORTH_PROCESSES):
