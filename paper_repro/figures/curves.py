@@ -175,14 +175,14 @@ def draw_lines(
         ax.set_ylabel("Certified accuracy")
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/figures/01_curves.ipynb #140a8af5
+# %% ../../nbs/figures/01_curves.ipynb #8b1807ae
 def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: float) -> Line:
     "The accountant's curve for `votes`."
     table = votes.certify(**threat)
     return Line(method, table["radius"], table["correct"], style)
 
 
-def mark_ceiling(ax: Axes, votes: Votes, line: Line) -> None:
+def mark_ceiling(ax: Axes, votes: Votes, line: Line, left: bool = False) -> None:
     "Say why `line` ends in a cliff, if it is because a tenth or more of `votes` are unanimous."
     total, radius = votes.counts.sum(1), np.asarray(line.radius)
     unanimous = (votes.counts.max(1) == total) & np.asarray(line.correct) & (radius > 0)
@@ -190,7 +190,8 @@ def mark_ceiling(ax: Axes, votes: Votes, line: Line) -> None:
         ax.annotate(
             f"{total[0]:,} votes,\nall alike, can\nprove no more",
             (radius[unanimous].max(), unanimous.mean() / 2),
-            xytext=(11, 0),
+            xytext=(-11 if left else 11, 0),
+            ha="right" if left else "left",
             textcoords="offset points",
             va="center",
             fontsize=7,

@@ -21,7 +21,7 @@ from paper_repro.figures.curves import (
 from .mixing import agree, check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/04_joint.ipynb #65c05779
+# %% ../../nbs/figures/04_joint.ipynb #229f7540
 JOINT = {5: ("cifar10", 10), 7: ("mnist", 8)}
 TRIGGERS = (0.0, 0.25, 0.5, 1.0)  # in units of the test noise
 
@@ -43,5 +43,5 @@ def joint_figure(number: int, shelf: Shelf) -> Plot:
         )
         ax.set(title=f"Trigger ρ = {size:g}", xlim=axes[0].get_xlim())
         if not size:
-            mark_ceiling(ax, votes, private)
+            mark_ceiling(ax, votes, private, left=True)
     return accuracy_plot(figure, tables, "test_l2", loc="outside right center", fontsize=8)

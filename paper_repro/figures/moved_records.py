@@ -21,7 +21,7 @@ from ..theory.losses import LossDistribution, convolve, gaussian_losses
 from ..theory.mechanisms import DPSGD, Threat
 from ..theory.radius import last_holding, withstands
 
-# %% ../../nbs/figures/05_moved_records.ipynb #0b2e698c
+# %% ../../nbs/figures/05_moved_records.ipynb #05c2a871
 SHIFTS = (0.25, 0.5, 1.0)  # in units of the input noise
 TRIGGER = 0.2
 
@@ -69,5 +69,5 @@ def moved_records_figure(shelf: Shelf) -> Plot:
         for line in ax.lines:  # the search stopped at `top`, which is not where the curve ends
             line.set_data(line.get_xydata()[:top].T)  # type: ignore[index, union-attr]
         ax.set(title=f"Each moved by r = {shift * training.input_sigma:g}", xlim=(0, top - 1))
-        mark_ceiling(ax, votes, lines[0])
+        mark_ceiling(ax, votes, lines[0], left=True)
     return accuracy_plot(figure, tables, "shift_over_sigma", loc="outside right center", fontsize=8)
