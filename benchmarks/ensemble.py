@@ -1,6 +1,7 @@
 """Time DP-SGD per linear head beside Opacus and `torch.func.vmap`, on the same features and cores.
 
 Every peer gets directly indexed Poisson batches and a process on each core. Its start-up is not timed, and ours is.
+It runs before us and after, and its better time counts.
 """
 
 import argparse
@@ -86,11 +87,13 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     (x, y), steps, cores = features(args.records, args.features), round(args.epochs * args.records / BATCH), cpu_count()
-    peers = {
-        mode: np.mean(Parallel(cores)([delayed(one_peer_model)(x, y, steps, mode)] * cores)) / cores
-        for mode in ("Opacus, hooks", "Opacus, ghost clipping", "vmap")
-    }
+
+    def peer(mode):
+        return np.mean(Parallel(cores)([delayed(one_peer_model)(x, y, steps, mode)] * cores)) / cores
+
+    before = {mode: peer(mode) for mode in ("Opacus, hooks", "Opacus, ghost clipping", "vmap")}
     seconds = ours(x, y, steps, args.models)
+    peers = {mode: min(first, peer(mode)) for mode, first in before.items()}
     for name, value in {**peers, "paper_repro": seconds}.items():
         print(f"{name}: {value:.3f} s per model")
     print(f"speedup: {min(peers.values()) / seconds:.1f}")
