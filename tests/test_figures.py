@@ -13,8 +13,10 @@ from paper_repro.figures.gallery import paper_figure
 
 
 def changed(name, data=(), **settings):
+    """Shipped votes with other settings, and with no digest of their run unless it is given, as in format 1."""
     votes = load_votes(name)
-    return replace(votes, settings={**votes.settings, **settings}, data={**votes.data, **dict(data)})
+    kept = {key: value for key, value in votes.settings.items() if key != "run"}
+    return replace(votes, settings={**kept, **settings}, data={**votes.data, **dict(data)})
 
 
 def folder(path, *ensembles):
