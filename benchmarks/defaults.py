@@ -20,7 +20,7 @@ def main():
     for radius, models in ((20, 200), (200, 1000)):  # the noisier plan needs all its models to average the noise out
         option = plan(dataset_size=len(train), radius=radius, classes=args.classes).dpsgd
 
-        def score(rate, option=option, radius=radius):
+        def score(rate, option=option, radius=radius, models=models):
             classifier = option.fit(train, model=LinearHead(learning_rate=rate), models=models, seed=0, progress=False)
             table = classifier.certify(test)
             return table.correct.mean(), (table.correct & (table.radius >= radius // 2)).mean()
