@@ -190,6 +190,18 @@ def test_only_records_with_noise_are_denoised(digits, noisy):
     assert np.array_equal(plain.x.data, denoising.x.data) != noisy and denoising.recipe.encoder.extractors[0].denoise
 
 
+def test_a_setting_called_denoise_in_a_users_extractor_is_left_alone(digits):
+    class Mine:
+        separate, batch, denoise = True, 4, 2.0
+
+        def __call__(self, images):
+            return self.denoise * images.flatten(1)
+
+    mechanism, records = compose(DPA(partitions=1), GaussianSmoothing(sigma=0.2)), as_records(*digits, 10)
+    fitting = prepare(make_recipe(mechanism, records, features=Mine(), noisy_training=False), records)
+    assert np.array_equal(fitting.x.data, 2 * digits[0][records.order].reshape(len(records), -1))
+
+
 def test_a_model_does_not_depend_on_its_group(digits):
     mechanism = DPSGD(sampling_rate=0.05, noise_multiplier=2, steps=50)
     together, alone = (weights(LinearHead(), *digits, mechanism, models=models) for models in ((0, 1, 2), (2,)))

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['slotted', 'FeatureCache', 'Encoder']
 
-# %% ../../nbs/training/07_encoders.ipynb #21cd9752
+# %% ../../nbs/training/07_encoders.ipynb #dbd4232c
 import hashlib
 import zipfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
@@ -200,7 +200,7 @@ class _Extraction:
             self.caches[folder] = FeatureCache(folder)
         return self.caches[folder](keys, lambda new: self.compute(x.rows(new), keys[new, 0], workers, alone))
 
-# %% ../../nbs/training/07_encoders.ipynb #884149c8
+# %% ../../nbs/training/07_encoders.ipynb #66eb67f6
 @dataclass(frozen=True, eq=False)
 class Encoder:
     "Turns inputs into what a learner sees. Images get this `shape` first. Costly features are kept in `cache`."
@@ -236,12 +236,6 @@ class Encoder:
     @property
     def costly(self) -> bool:
         return any(getattr(extractor, "costly", False) for extractor in self.extractors)
-
-    def for_clean_inputs(self) -> "Encoder":
-        "This encoder without the denoising in its built-in extractors."
-        denoises = [_declares(each, "separate") and getattr(each, "denoise", 0) for each in self.extractors]
-        plain = tuple(replace(each, denoise=0.0) if does else each for each, does in zip(self.extractors, denoises))
-        return replace(self, extractors=plain) if any(denoises) else self
 
     def shaped(self, x: Inputs) -> Inputs:
         "Images `x` in this encoder's shape, or with three channels if it has none."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Change', 'record_noise', 'input_noise', 'encoded', 'Fitting', 'prepare', 'check_repeatable']
 
-# %% ../../nbs/training/19_fitting.ipynb #0a9f074c
+# %% ../../nbs/training/19_fitting.ipynb #e8ce2465
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from .inputs import Inputs, joined
 from .learners import Task, Voters
 from .photos import Photos
 from .randomness import Purpose, one_thread, stream
-from .recipes import Recipe
+from .recipes import Recipe, is_built_in
 
 # %% ../../nbs/training/19_fitting.ipynb #6d950836
 def record_noise(x: Inputs, identity: np.ndarray, noise: Smoothing) -> Inputs:
@@ -104,7 +104,17 @@ class Fitting:
         with one_thread():
             return list(self.recipe.learner.train(self.tasks(group, folder), self.recipe.stops))
 
-# %% ../../nbs/training/19_fitting.ipynb #837ca724
+# %% ../../nbs/training/19_fitting.ipynb #7b62ed07
+def _without_denoising(recipe: Recipe) -> Recipe:
+    "`recipe` with the denoiser of our own extractors turned off. A user's extractor is left as it is."
+    plain = tuple(
+        replace(each, denoise=0.0) if is_built_in(each) and getattr(each, "denoise", None) else each
+        for each in recipe.encoder.extractors
+    )
+    same = all(new is old for new, old in zip(plain, recipe.encoder.extractors))
+    return recipe if same else replace(recipe, encoder=replace(recipe.encoder, extractors=plain))
+
+
 def prepare(recipe: Recipe, records: Records, workers: int = 1, progress: bool = False) -> Fitting:
     "Sort and encode `records`. With `input_sigma`, each model encodes its own noisy copy later."
     ordered, identity, noise = records.rows(records.order), records.identity[records.order], recipe.noise
@@ -113,8 +123,7 @@ def prepare(recipe: Recipe, records: Records, workers: int = 1, progress: bool =
         change = lambda part, where: record_noise(part, identity[where], noise)  # noqa: E731
     if not recipe.training.input_sigma:
         clean = noise and not recipe.noisy_training
-        encoding = replace(recipe, encoder=recipe.encoder.for_clean_inputs()) if clean else recipe
-        x = encoded(encoding, x, change, workers, progress=progress)
+        x = encoded(_without_denoising(recipe) if clean else recipe, x, change, workers, progress=progress)
     return Fitting(recipe, x, np.asarray(ordered.y), identity[:, 0].copy())
 
 # %% ../../nbs/training/19_fitting.ipynb #df142c4f
