@@ -24,7 +24,7 @@ from torch.nn import functional
 
 from paper_repro import DPA, DPSGD, CertifiedClassifier, GaussianSmoothing, Neighbours, compose, train_and_vote
 from paper_repro.training.backbones import RESNET, _create, resnet18
-from paper_repro.training.clipping import Clipper, add_by_layer, trainable
+from paper_repro.training.clipping import Clipper, add_by_layer, add_by_record, trainable
 from paper_repro.training.data import as_inputs, as_records
 from paper_repro.training.features import Cosines, Strokes
 from paper_repro.training.inputs import digests
@@ -94,6 +94,7 @@ NETWORKS = {
     **{name: lambda wiring=wiring: Net(wiring, zeroed=True) for name, wiring in WIRINGS.items()},
     "plain": stacked(nn.ReLU(inplace=True)),
     "batch norm": stacked(nn.BatchNorm1d(8), nn.Dropout(0.3)),
+    "group norm": stacked(nn.GroupNorm(2, 8)),
     "softmax over records": stacked(nn.Softmax(0)),
     "hooked": hooked,
     "tied": tied,
@@ -124,6 +125,24 @@ def test_one_record_moves_a_clipped_sum_by_at_most_the_clip_norm(name):
     torch.testing.assert_close(clipped_sum(clipper, x[1:].flip(0), y[1:].flip(0)), before, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("own_call", [0, np.inf])
+def test_the_fast_route_equals_the_plain_loop_on_any_convolution(own_call, monkeypatch):
+    monkeypatch.setattr("paper_repro.training.clipping.OWN_CALL", own_call)
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        size, stride, padding = rng.integers([[1], [1], [0]], [[6], [7], [4]], (3, 2))
+        kernel = rng.integers(1, np.minimum(size + 2 * padding, 5) + 1)
+        convolution = nn.Conv2d(3, 8, *(tuple(each.tolist()) for each in (kernel, stride, padding)))
+        convolution.weight.requires_grad_(rng.random() < 0.9)
+        model = nn.Sequential(convolution, nn.GroupNorm(2, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+        clipper, y = Clipper(model, (3, *size), 0.5), torch.randint(2, (5,))
+        views, sums = torch.rand(5, rng.integers(1, 4), 3, *size), [clipper.zeros(), clipper.zeros()]
+        for add, total in zip((add_by_layer, add_by_record), sums):
+            add(model, views, y, 0.5, total, False)
+        torch.testing.assert_close(*sums, atol=1e-4, rtol=0)
+
+
 def test_terms_that_cancel_cannot_hide_a_large_gradient():
     """Two views of one record that nearly agree, with opposite gradients."""
     from paper_repro.training.clipping import _factors, _ghost, _stored
@@ -132,8 +151,8 @@ def test_terms_that_cancel_cannot_hide_a_large_gradient():
     for size in (10, 3e2, 3e3, 1e5):
         v, g = size * torch.randn(40, 1, 512), torch.randn(40, 1, 32)
         for a, g_i in zip(torch.cat([v, v + torch.randn(40, 1, 512)], 1).split(1), torch.cat([g, -g], 1).split(1)):
-            (squared, add), total = _ghost(a, g_i), torch.zeros(32, 512)
-            add(total, _factors(squared, 1.0))
+            squared, weighted_sum = _ghost(a, g_i)
+            total = weighted_sum(_factors(squared, 1.0))
             assert squared.sqrt() * (1 + 1e-9) >= (g_i.double().mT @ a.double()).norm() and total.norm() <= 1
     long = torch.randn(1, 512, 4608) ** 3
     assert _stored(long)[0].sqrt() == pytest.approx(long.double().norm().item(), rel=1e-6)
@@ -151,8 +170,9 @@ def test_rounding_in_bfloat16_does_not_let_one_record_move_the_others():
 
 def test_the_fast_route_is_taken_only_where_it_is_known_to_be_right():
     fast = {name for name, make in NETWORKS.items() if Clipper(make(), (WIDTH,)).add is add_by_layer}
-    assert fast == {"plain", "batch norm"}
-    assert Clipper(resnet18(2, pretrained=False), (1, 8, 8)).add is add_by_layer
+    assert fast == {"plain", "batch norm", "group norm"}
+    for group_norm in (False, True):
+        assert Clipper(resnet18(2, pretrained=False, group_norm=group_norm), (1, 8, 8)).add is add_by_layer
     records_as_channels = nn.Sequential(nn.Flatten(1, 2), nn.Conv2d(1, 1, 3), nn.Flatten(), nn.Linear(36, 2))
     assert Clipper(records_as_channels, (1, 8, 8)).add is not add_by_layer
 

@@ -28,7 +28,7 @@ def freeze(model: nn.Module) -> nn.Module:
             layer.train().dropout = 0.0
     return model
 
-# %% ../../nbs/training/06_independence.ipynb #a3c2686f
+# %% ../../nbs/training/06_independence.ipynb #402a9bbd
 _POINTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout)
 _ON_IMAGES = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.BatchNorm2d)
 _TIMM = {
@@ -47,7 +47,7 @@ def _listed(layer: Any) -> bool:
     if kind is nn.Flatten:
         return layer.start_dim > 0
     declared = vars(kind).get("separate") or f"{kind.__module__}.{kind.__name__}" in _TIMM
-    return bool(declared) or kind in (nn.Sequential, nn.Linear, nn.BatchNorm1d, *_POINTWISE, *_ON_IMAGES)
+    return bool(declared) or kind in (nn.Sequential, nn.Linear, nn.BatchNorm1d, nn.GroupNorm, *_POINTWISE, *_ON_IMAGES)
 
 
 def known_separate(model: nn.Module, example: Tensor) -> bool:
