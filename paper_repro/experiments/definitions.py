@@ -73,7 +73,7 @@ class _Reader:
             **{f.name: self(f.name, f.default) for f in fields(kind) if f.name not in (*without, *extra)}, **extra
         )
 
-# %% ../../nbs/experiments/03_experiments.ipynb #97daac58
+# %% ../../nbs/experiments/03_experiments.ipynb #e66b0d46
 def _private(read: _Reader) -> tuple[DPSGD, dict[int, float]]:
     "DP-SGD, and the epoch count that each checkpoint's number of steps stands for."
     size, batch = whole("dataset_size", read("dataset_size"), 1), whole("batch_size", read("batch_size"), 1)
@@ -104,7 +104,7 @@ def _factory(read: _Reader) -> Any:
     require("resnet18", "timm")
     from paper_repro.training.backbones import resnet18
 
-    return partial(resnet18, read("classes"), **read.given("image_size", "pretrained"))
+    return partial(resnet18, read("classes"), **read.given("image_size", "pretrained", "group_norm"))
 
 # %% ../../nbs/experiments/03_experiments.ipynb #30253061
 @dataclass(frozen=True, kw_only=True)

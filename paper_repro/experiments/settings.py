@@ -31,7 +31,7 @@ def _several(kind: Callable[[str], Any]) -> Callable[[str], tuple]:
 def _yes_or_no(text: str) -> bool:
     return ConfigParser.BOOLEAN_STATES[text.lower()]
 
-# %% ../../nbs/experiments/02_settings.ipynb #fcc5e793
+# %% ../../nbs/experiments/02_settings.ipynb #28274ce3
 RUN_TYPES: dict[str, Callable[[str], Any]] = {
     "scale": str.lower,
     "device": str.lower,
@@ -54,7 +54,7 @@ TYPES: dict[str, Callable[[str], Any]] = {
     ),
     **dict.fromkeys(["input_sigma", "test_sigma", "trigger_l2", "denoise"], float),
     **dict.fromkeys(["stages", "partitions", "poisoned"], _several(_whole)),
-    **dict.fromkeys(["flip", "pretrained", "noisy_training", "straight", "aimed"], _yes_or_no),
+    **dict.fromkeys(["flip", "pretrained", "group_norm", "noisy_training", "straight", "aimed"], _yes_or_no),
     "epochs": _several(float),
     "sweep": _several(str),
     "extends": _several(str.lower),

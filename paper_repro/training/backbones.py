@@ -22,7 +22,7 @@ from .denoising import denoised
 from .features import blurred
 from .randomness import seeded
 
-# %% ../../nbs/training/09_backbones.ipynb #666aca8b
+# %% ../../nbs/training/09_backbones.ipynb #16e912aa
 RESNET, DINO = "resnet18.tv_in1k", "vit_small_patch14_dinov2.lvd142m"
 REVISIONS = {RESNET: "bbd144b3e5565108aad885f145491d11bc6ce807", DINO: "4610ca143709d58a633b6397a74412c2c3842454"}
 
@@ -57,12 +57,17 @@ class Prepare(nn.Module):
         return ((images - mean) / deviation).contiguous(memory_format=torch.channels_last)
 
 
-def resnet18(classes: int, image_size: int = 0, pretrained: bool = True) -> nn.Module:
-    "The whole ResNet-18 with a new, zeroed output layer, for images in [0, 1]."
-    head = nn.Linear(512, classes)
+def resnet18(classes: int, image_size: int = 0, pretrained: bool = True, group_norm: bool = False) -> nn.Module:
+    "The whole ResNet-18 with a new, zeroed output layer, for images in [0, 1]. `group_norm` replaces its BatchNorm."
+    body, head = deepcopy(_resnet(pretrained)), nn.Linear(512, classes)
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)
-    return nn.Sequential(Prepare(image_size), deepcopy(_resnet(pretrained)), head)
+    for name, layer in list(body.named_modules()):
+        if group_norm and isinstance(layer, nn.BatchNorm2d):
+            replacement = nn.GroupNorm(32, layer.num_features)
+            replacement.weight, replacement.bias = layer.weight, layer.bias
+            body.set_submodule(name, replacement)
+    return nn.Sequential(Prepare(image_size), body, head)
 
 
 @cache
@@ -89,7 +94,7 @@ def _frozen_resnet(pretrained: bool, precision: str, device: torch.device) -> nn
     )
     return stages.to(device, _dtype(precision), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-# %% ../../nbs/training/09_backbones.ipynb #2a8e5224
+# %% ../../nbs/training/09_backbones.ipynb #1fd235da
 @dataclass(frozen=True, kw_only=True)
 class ResNetFeatures:
     "The outputs of some of ResNet-18's four `stages`, each pooled to `grid` by `grid`."
@@ -98,20 +103,21 @@ class ResNetFeatures:
     stages: tuple[int, ...] = (3, 4)
     grid: int = 1
     blur: float = 0.0
+    denoise: float = 0.0
     precision: str = "float32"
     pretrained: bool = True
     costly: ClassVar[bool] = True
     separate: ClassVar[bool] = True
-    batch: ClassVar[int] = 8
+    batch: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         store(self, stages=tuple(whole("a stage", stage, 1, 4) for stage in self.stages or [0]))
         whole("grid", self.grid, 1, 64)
-        Prepare(self.image_size, self.blur)
+        Prepare(self.image_size, self.blur, self.denoise)
         _dtype(self.precision)
 
     def __call__(self, images: Tensor) -> Tensor:
-        x, parts = Prepare(self.image_size, self.blur)(images).to(_dtype(self.precision)), []
+        x, parts = Prepare(self.image_size, self.blur, self.denoise)(images).to(_dtype(self.precision)), []
         for index, stage in enumerate(
             _frozen_resnet(self.pretrained, self.precision, images.device)[: max(self.stages)], 1
         ):

@@ -5,36 +5,49 @@
 # %% auto #0
 __all__ = ['SIDE', 'denoised']
 
-# %% ../../nbs/training/08a_denoising.ipynb #92477a0c
+# %% ../../nbs/training/08a_denoising.ipynb #564b28e8
+from itertools import product
+
 import torch
 from torch import Tensor
-from torch.nn.functional import fold, pad, unfold
+from torch.nn.functional import pad
 
 from .features import cosine_basis
 
-# %% ../../nbs/training/08a_denoising.ipynb #704ffd7b
+# %% ../../nbs/training/08a_denoising.ipynb #6ea56020
 SIDE = 4  # pixels; windows of 6 or 8 gain next to nothing on small photos, and take several times as long
 
 
+def _windows(images: Tensor) -> Tensor:
+    "Every window that touches `images`, as (images, channels, pixels of a window, windows)."
+    height, width = (size + SIDE - 1 for size in images.shape[2:])
+    shifted = pad(images, (SIDE - 1,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+    return shifted.reshape(*images.shape[:2], SIDE**2, height * width)
+
+
+def _overlaid(windows: Tensor, height: int, width: int) -> Tensor:
+    "The way back: for each pixel, the sum of what its windows hold for it."
+    grid = windows.unflatten(3, (height + SIDE - 1, width + SIDE - 1))
+    total = windows.new_zeros(*windows.shape[:2], height, width)
+    for pixel, (top, left) in enumerate(product(reversed(range(SIDE)), repeat=2)):
+        total += grid[:, :, pixel, top : top + height, left : left + width]
+    return total
+
+# %% ../../nbs/training/08a_denoising.ipynb #4c7531b0
 def denoised(images: Tensor, sigma: float) -> Tensor:
     "An estimate of `images` in [0, 1] as they were before Gaussian noise of deviation `sigma`."
     if not sigma:
         return images
-    count, channels, height, width = images.shape
+    channels, *size = images.shape[1:]
     colours, line = (cosine_basis(n).to(images) for n in (channels, SIDE))
     waves = torch.kron(line, line)
-
-    def coefficients(x: Tensor) -> Tensor:
-        return waves @ unfold(pad(x, (SIDE - 1,) * 4, mode="replicate"), SIDE).view(count, channels, SIDE**2, -1)
-
-    def overlaid(windows: Tensor) -> Tensor:
-        return fold(windows.flatten(1, 2), (height, width), SIDE, padding=SIDE - 1)
+    noisy = waves @ _windows(torch.einsum("dc,nchw->ndhw", colours, images))
 
     def estimate(kept: Tensor) -> Tensor:
         kept[:, :, 0] = 1  # a window's mean
         weight = 1 / kept.square().sum(2, keepdim=True)
-        return overlaid(waves.T @ (noisy * kept * weight)) / overlaid(weight.expand_as(kept))
+        return _overlaid(waves.T @ kept.mul_(noisy).mul_(weight), *size) / _overlaid(weight.expand_as(kept), *size)
 
-    noisy = coefficients(torch.einsum("dc,nchw->ndhw", colours, images))
-    guide = coefficients(estimate((noisy.abs() > 2.7 * sigma).to(noisy))).square()
-    return torch.einsum("dc,ndhw->nchw", colours, estimate(1 - sigma**2 / (guide + sigma**2))).clamp(0, 1)
+    guide = (waves @ _windows(estimate(noisy.abs().gt_(2.7 * sigma)))).square_()
+    kept = guide.add_(sigma**2).reciprocal_().mul_(-(sigma**2)).add_(1)  # 1 - sigma² / (guide + sigma²)
+    return torch.einsum("dc,ndhw->nchw", colours, estimate(kept)).clamp(0, 1)
