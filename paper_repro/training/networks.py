@@ -165,7 +165,7 @@ def practice_noise(
     starts = rng.integers(spare, size=records)
     return lambda part: strip.unfold(0, size, 1).index_select(0, torch.tensor(starts[part], device=device))
 
-# %% ../../nbs/training/17_networks.ipynb #78b1757f
+# %% ../../nbs/training/17_networks.ipynb #7468c3a6
 @dataclass(frozen=True)
 class PrivateNetwork(_NetworkLearner):
     """DP-SGD on every trainable parameter of the model that `factory` returns, with BatchNorm frozen.
@@ -227,7 +227,8 @@ class PrivateNetwork(_NetworkLearner):
             fill(total.as_strided((total.numel(),), (1,)), mechanism.noise_multiplier * self.clip_norm)
         if len(batch):
             self.add_gradients(clipper, task, batch, rng, sums)
-        size = step_size(mechanism, self.learning_rate, self.batch_size, self.clip_norm, drift=0.2, stride=1.0)
+        drift = min(0.2, 50 / clipper.weights**0.5)
+        size = step_size(mechanism, self.learning_rate, self.batch_size, self.clip_norm, drift=drift, stride=1.0)
         for parameter, total in zip(trainable(clipper.model), sums):
             parameter.data.sub_(total, alpha=size)
 
