@@ -27,7 +27,7 @@ def _load(row: np.ndarray, scale: np.float32, centre: np.ndarray, out: np.ndarra
         squared += value * value
     return squared
 
-# %% ../../nbs/training/14a_head_step.ipynb #dc7500fe
+# %% ../../nbs/training/14a_head_step.ipynb #a1016f6b
 @compiled
 def _logits(weight: np.ndarray, bias: np.ndarray, four: np.ndarray, out: np.ndarray) -> None:
     for c in range(len(weight)):
@@ -41,12 +41,20 @@ def _logits(weight: np.ndarray, bias: np.ndarray, four: np.ndarray, out: np.ndar
 
 
 @compiled
+def _column(four: np.ndarray, j: int) -> tuple:
+    return four[0, j], four[1, j], four[2, j], four[3, j]
+
+
+@compiled
 def _add_products(residuals: np.ndarray, four: np.ndarray, weight_sum: np.ndarray, bias_sum: np.ndarray) -> None:
-    for c in range(len(weight_sum)):
-        first, second, third, fourth = residuals[0, c], residuals[1, c], residuals[2, c], residuals[3, c]
-        bias_sum[c] += first + second + third + fourth
+    for c in range(0, len(weight_sum), 2):
+        r, s = _column(residuals, c), _column(residuals, c + 1)
+        bias_sum[c] += r[0] + r[1] + r[2] + r[3]
+        bias_sum[c + 1] += s[0] + s[1] + s[2] + s[3]
         for j in range(weight_sum.shape[1]):
-            weight_sum[c, j] += first * four[0, j] + second * four[1, j] + third * four[2, j] + fourth * four[3, j]
+            v = _column(four, j)
+            weight_sum[c, j] += r[0] * v[0] + r[1] * v[1] + r[2] * v[2] + r[3] * v[3]
+            weight_sum[c + 1, j] += s[0] * v[0] + s[1] * v[1] + s[2] * v[2] + s[3] * v[3]
 
 # %% ../../nbs/training/14a_head_step.ipynb #f0bb4e93
 @compiled
@@ -89,7 +97,7 @@ def _ask_for(rows: np.ndarray, labels: np.ndarray, record: int) -> None:
     for line in range(0, rows.strides[0], 64):
         _prefetch(rows.ctypes.data + np.uintp(record * rows.strides[0] + line))
 
-# %% ../../nbs/training/14a_head_step.ipynb #ea1d5177
+# %% ../../nbs/training/14a_head_step.ipynb #49505bfc
 @compiled
 def _step(
     rows: np.ndarray,
@@ -113,7 +121,7 @@ def _step(
         _logits(weight, bias, four, residuals)
         for i in range(filled):
             _ask_for(rows, labels, batch[min(start + 4 + i, len(batch) - 1)])
-            _to_clipped_residual(residuals[i], labels[batch[start + i]], squared[i], clip)
+            _to_clipped_residual(residuals[i, : len(weight)], labels[batch[start + i]], squared[i], clip)
         for i in range(filled, 4):
             for c in range(len(weight)):
                 residuals[i, c] = ZERO
@@ -127,21 +135,15 @@ def _step(
 with suppress(RuntimeError):  # where no folder is writable, each process compiles it again
     _step.enable_caching()
 
-# %% ../../nbs/training/14a_head_step.ipynb #d8c3ab9d
+# %% ../../nbs/training/14a_head_step.ipynb #09366ee9
 class Head:
     "A linear classifier on `scale * row - centre`. Its `weight` and `bias` start at zero."
 
     def __init__(self, classes: int, scale: float, centre: np.ndarray) -> None:
-        width = len(centre)
+        width, even = len(centre), classes + classes % 2
         self.weight, self.bias = _aligned(classes, width), _aligned(classes)
         self.scale, self.centre = np.float32(scale), centre.astype(np.float32)
-        self._scratch = (
-            _aligned(classes, width),
-            _aligned(classes),
-            _aligned(4, width),
-            _aligned(4, classes),
-            _aligned(4),
-        )
+        self._scratch = (_aligned(even, width), _aligned(even), _aligned(4, width), _aligned(4, even), _aligned(4))
 
     def step(
         self, rows: np.ndarray, labels: np.ndarray, batch: np.ndarray, noise: np.ndarray, clip: float, rate: float

@@ -59,7 +59,7 @@ def _spread(centre: np.ndarray, error: float) -> float:
     doubt = error * np.sqrt(8 + 2 * width * error**2)  # in the squared length, from the entries and from the count
     return float(np.sqrt(np.clip(1 - centre @ centre + width * error**2 + 2 * doubt, 0, 1)))
 
-# %% ../../nbs/training/15_heads.ipynb #2f3e01f6
+# %% ../../nbs/training/15_heads.ipynb #75eeafa0
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(Learner):
     """DP-SGD on a linear classifier over features scaled to unit length.
@@ -85,7 +85,8 @@ class LinearHead(Learner):
     def _one(self, task: Task, stops: Sequence[DPSGD]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         "One model's weight and bias at each stop, with the centre and the scale folded in."
         mechanism, scale, clip = stops[-1], self.feature_scale, self.clip_norm
-        rows, labels = task.x.prepared(whole_vectors), np.array(task.y, np.int64)
+        rows = np.asarray(task.x.prepared(whole_vectors))  # a worker's is a memmap, which Numba is slow to recognise
+        labels = np.array(task.y, np.int64)
         draws = _draws(task, mechanism.sampling_rate, mechanism.noise_multiplier * clip)
         centring = min(self.centring_steps, stops[0].steps // 5)
         centre, error = _centre(rows, islice(draws, centring), clip, mechanism.noise_multiplier * centring**0.5)
