@@ -175,7 +175,7 @@ def draw_lines(
         ax.set_ylabel("Certified accuracy")
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/figures/01_curves.ipynb #8b1807ae
+# %% ../../nbs/figures/01_curves.ipynb #eca6cefb
 def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: float) -> Line:
     "The accountant's curve for `votes`."
     table = votes.certify(**threat)
@@ -183,21 +183,23 @@ def certified_line(method: str, votes: Votes, style: dict[str, Any], **threat: f
 
 
 def mark_ceiling(ax: Axes, votes: Votes, line: Line, left: bool = False) -> None:
-    "Say why `line` ends in a cliff, if it is because a tenth or more of `votes` are unanimous."
+    """Say why `line` ends in a cliff, if it is because a tenth or more of `votes` are unanimous.
+
+    The words stand to the right of the axes, or just `left` of the cliff.
+    """
     total, radius = votes.counts.sum(1), np.asarray(line.radius)
     unanimous = (votes.counts.max(1) == total) & np.asarray(line.correct) & (radius > 0)
     if unanimous.mean() >= 0.1:
         ax.annotate(
             f"{total[0]:,} votes,\nall alike, can\nprove no more",
-            (radius[unanimous].max(), unanimous.mean() / 2),
-            xytext=(-11 if left else 11, 0),
+            (radius[unanimous].max(), height := min(unanimous.mean() / 2, 0.2)),
+            xytext=(-11, 0) if left else (1.03, height),
             ha="right" if left else "left",
-            textcoords="offset points",
+            textcoords="offset points" if left else ("axes fraction", "data"),
             va="center",
             fontsize=7,
             color=line.style["color"],
             arrowprops={"arrowstyle": "->", "color": line.style["color"], "lw": 0.8},
-            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1},
         )
 
 
