@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['joint_frontier_figure']
 
-# %% ../../nbs/figures/07b_joint_frontier.ipynb #41a8d6db
+# %% ../../nbs/figures/07b_joint_frontier.ipynb #eb7346a3
 import matplotlib as mpl
 import pandas as pd
 
@@ -16,13 +16,14 @@ from paper_repro.figures.curves import (
     dataset_name,
     defence_name,
     draw_lines,
+    mark_ceiling,
     split_name,
 )
 from .joint import JOINT, TRIGGERS
 from .mixing import check_together
 from .style import PALETTE, STYLE, Plot, panels
 
-# %% ../../nbs/figures/07b_joint_frontier.ipynb #9c90ad2c
+# %% ../../nbs/figures/07b_joint_frontier.ipynb #67235754
 @mpl.rc_context(STYLE)
 def joint_frontier_figure(shelf: Shelf) -> Plot:
     "Our joint certificates beside those of Figures 5 and 7, at one non-zero trigger."
@@ -47,6 +48,8 @@ def joint_frontier_figure(shelf: Shelf) -> Plot:
                 draw_lines(ax, [line], dataset=DATASETS[dataset], test_l2=size, clean_accuracy=votes.accuracy())
             )
             ax.lines[-1].set_label(f"{name} ({votes.accuracy():.1%} of {len(votes.counts):,})")
+            if votes is ours:
+                mark_ceiling(ax, votes, line, left=True)
         ax.set_title(f"{dataset_name(ours)}, trigger {size:g}")
         ax.legend(loc="upper left", bbox_to_anchor=(0, -0.22), fontsize=8)
     return Plot(figure, pd.concat(tables))
