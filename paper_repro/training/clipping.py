@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'OWN_CALL', 'VMAP_WEIGHTS', 'PADDING', 'trainable', 'add_by_record', 'add_by_vmap', 'add_by_layer', 'Clipper']
 
-# %% ../../nbs/training/16_clipping.ipynb #afdc593d
+# %% ../../nbs/training/16_clipping.ipynb #ccfaae26
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.functional import cross_entropy, group_norm, pad
+from torch.nn.grad import conv2d_weight
 
 from .encoders import slotted
 from .independence import freeze, known_separate, succeeds
@@ -109,7 +110,7 @@ def _live(layer: Any, inputs: Tensor, outputs: Tensor) -> tuple[slice, ...]:
         for size, steps, kernel, stride, border in axes
     )
 
-# %% ../../nbs/training/16_clipping.ipynb #d3d1f9aa
+# %% ../../nbs/training/16_clipping.ipynb #74c2bfad
 OWN_CALL = 2**25  # products in one record's gradient that make it worth a call of its own
 
 
@@ -118,7 +119,7 @@ def _convolution_piece(layer: Any, inputs: Tensor, gradient: Tensor, g: Tensor) 
     (records, places, _), live = g.shape, _live(layer, inputs, gradient)
     if places * layer.weight[:, :, live[0], live[1]].numel() >= OWN_CALL:
         each = (
-            torch.nn.grad.conv2d_weight(views, layer.weight.shape, theirs, layer.stride, layer.padding)
+            conv2d_weight(views, layer.weight.shape, theirs, layer.stride, layer.padding)
             for views, theirs in zip(inputs.chunk(records), gradient.chunk(records))
         )
         return _stored(torch.stack([one[:, :, live[0], live[1]].movedim(1, -1) for one in each]))
@@ -145,7 +146,7 @@ def _pieces(layer: Any, inputs: Tensor, gradient: Tensor, records: int) -> dict[
         weight = _matrix_piece(by_place(inputs), g)
     return {layer.weight: weight} | ({} if layer.bias is None else {layer.bias: _stored(g.sum(1))})
 
-# %% ../../nbs/training/16_clipping.ipynb #6e9291e4
+# %% ../../nbs/training/16_clipping.ipynb #1414fd7e
 def _layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
 
@@ -166,7 +167,8 @@ def add_by_layer(model: nn.Module, views: Tensor, labels: Tensor, clip: float, s
         for hook in hooks:
             hook.remove()
 
-    pieces, totals = {}, dict[Tensor, Tensor](zip(trainable(model), sums))
+    pieces: dict[Tensor, Piece] = {}
+    totals: dict[Tensor, Tensor] = dict(zip(trainable(model), sums))
     for (layer, inputs, _), gradient in zip(calls, torch.autograd.grad(loss, [edge for *_, edge in calls])):
         pieces |= _pieces(layer, inputs.float(), gradient.float(), len(labels))
         if isinstance(layer, nn.Conv2d) and layer.weight in totals:
