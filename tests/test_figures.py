@@ -1,5 +1,6 @@
 """Figures draw only what belongs together, say what it is, and take a user's curve."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,8 +8,10 @@ import pandas as pd
 import pytest
 
 from paper_repro import DPA, certified_accuracy, load_votes, tradeoff
+from paper_repro.experiments.definitions import choose
+from paper_repro.experiments.settings import read_settings
 from paper_repro.figures import gallery
-from paper_repro.figures.curves import footnote, is_pretrained
+from paper_repro.figures.curves import Shelf, footnote, is_pretrained
 from paper_repro.figures.gallery import paper_figure
 
 
@@ -107,3 +110,16 @@ def test_a_users_curve_is_laid_over_a_figure(tmp_path, number, panel, place):
 def test_a_tradeoff_is_laid_over_figure_2():
     both = paper_figure(2).add("DPA", tradeoff(DPA(partitions=200), additions=100))
     assert both.table["DPA"][0] == pytest.approx(0.5) and legend(both)[-1] == "DPA"
+
+
+def test_the_shipped_votes_are_those_of_the_shipped_settings():
+    """`precision = auto` follows the hardware, so only its presence is compared."""
+    shelf, experiments = Shelf(), choose(read_settings(), "laptop", device="cpu")
+    assert set(shelf.families) == {experiment.settings["family"] for experiment in experiments}
+    for experiment in experiments:
+        wanted = json.loads(json.dumps(experiment.settings))
+        *_, votes = (v for v in shelf.all(wanted["family"]) if v.settings["name"] == experiment.name)
+        assert votes.mechanism == experiment.mechanism
+        assert ("precision" in votes.settings) == ("precision" in wanted), experiment.name
+        for key in wanted.keys() - {"precision", "source", "sweeps", "fingerprint", "stated_seed"}:
+            assert votes.settings.get(key) == wanted[key], (experiment.name, key)
