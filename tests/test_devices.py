@@ -84,6 +84,10 @@ CASES = {
     "recurrent": (ONE_STEP, {"models": 1, "model": Recurrent}),
     "whole ResNet": (ONE_STEP, {"models": 1, "model": partial(resnet18, 2, pretrained=False)}),
     "partitions": (compose(FEW, NOISE), {"draws": 1, "model": PartitionNetwork(convolutional, max_epochs=2)}),
+    "partitions in bfloat16": (
+        FEW,
+        {"model": PartitionNetwork(partial(resnet18, 2, pretrained=False), max_epochs=1, precision="bfloat16")},
+    ),
     "ResNet features": (
         FEW,
         {"features": ResNetFeatures(image_size=16, stages=(1,), precision="bfloat16", pretrained=False)},

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Checkpoint', 'augment', 'practice_noise', 'PrivateNetwork', 'PartitionNetwork']
 
-# %% ../../nbs/training/17_networks.ipynb #9ac0f9e0
+# %% ../../nbs/training/17_networks.ipynb #ecb5046e
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,10 +26,11 @@ from ..common.files import write_bytes
 from ..common.progress import meter
 from ..theory.mechanisms import DPSGD, Smoothing
 from .batches import BLOCK, noise_source, poisson_batches, step_size
-from .clipping import Clipper, trainable
+from .clipping import Clipper, logits_of, trainable
 from .independence import Apart, choose_device, choose_precision, freeze
 from .inputs import Inputs, digests
 from .learners import Listed, Model, OneByOne, State, Task, Voters
+from .one_pixel import one_pixel_shortcut
 from .randomness import one_thread, reseed, seeded
 
 # %% ../../nbs/training/17_networks.ipynb #1e0e9a72
@@ -263,16 +264,20 @@ def _set_moments(optimizer: torch.optim.Optimizer, moments: Mapping[str, Tensor]
         state.setdefault(int(key.split()[0]), {})[key.split()[1]] = value
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
-# %% ../../nbs/training/17_networks.ipynb #92bc0cd0
+# %% ../../nbs/training/17_networks.ipynb #d3815f35
 @dataclass(frozen=True)
 class PartitionNetwork(_NetworkLearner):
-    "Adam on the whole model that `factory` returns. The defaults are the paper's Appendix B."
+    """Adam on the whole model that `factory` returns. The defaults are the paper's Appendix B.
+
+    An epoch has as many batches as `batch_size` calls for, of nearly equal size.
+    """
 
     learning_rate: float = 0.01
     weight_decay: float = 5e-4
     batch_size: int = 128
     max_epochs: int = 400
     patience: int = 100
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         number("learning_rate", self.learning_rate, above=True)
@@ -286,18 +291,20 @@ class PartitionNetwork(_NetworkLearner):
     def _epoch(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, task: Task, epoch: int, x: Tensor, y: Tensor
     ) -> int:
-        "Train an epoch and count the hits. BatchNorm needs two records, so a lone last one joins the batch before."
+        "Train an epoch and count the hits. The batches are evenly filled, and BatchNorm needs two records in each."
         rng, correct = task.stream(epoch), y.new_zeros(())
+        mixed = choose_precision(self.precision, x.device) == "bfloat16"
         reseed(int(rng.integers(2**63)))
         optimizer.param_groups[0]["lr"] = self.learning_rate * float(1 + np.cos(np.pi * epoch / self.max_epochs)) / 2
-        for batch in np.split(rng.permutation(len(y)), range(self.batch_size, len(y) - 1, self.batch_size)):
+        batches = max(min(-(-len(y) // self.batch_size), len(y) // 2), 1)
+        for batch in np.array_split(rng.permutation(len(y)), batches):
             rows = torch.tensor(batch, device=x.device)
             inputs = x[rows]
             if task.noise:
                 inputs += practice_noise(task.noise, rng, len(rows), task.x.width, x.device)(slice(None)).view(
                     inputs.shape
                 )
-            logits = model(inputs)
+            logits = logits_of(model, inputs, mixed)
             optimizer.zero_grad()
             cross_entropy(logits, y[rows]).backward()
             optimizer.step()
@@ -307,7 +314,7 @@ class PartitionNetwork(_NetworkLearner):
     def fit(self, task: Task) -> Model:
         device, checkpoint = choose_device(task.device), Checkpoint(task, "adam")
         x, y = _tensor(task.x, device), torch.tensor(task.y, device=device)
-        with self._started(task, device) as model, meter("epochs", self.max_epochs) as shown:
+        with self._started(task, device) as model, one_pixel_shortcut(model), meter("epochs", self.max_epochs) as shown:
             optimizer = torch.optim.Adam(
                 trainable(model.train()), self.learning_rate, weight_decay=self.weight_decay, fused=True
             )
