@@ -4,6 +4,7 @@ Meta tensors hold no values. They show that everything is moved to the device an
 """
 
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -50,6 +51,7 @@ def device(request, monkeypatch):
         monkeypatch.setattr(
             module, "choose_device", lambda name="auto": torch.device("cpu" if name == "cpu" else "meta")
         )
+    import_module("torch._dynamo")  # torch loads it late, and it needs the true Generator
     generator, adam = torch.Generator, torch.optim.Adam
     monkeypatch.setattr(torch, "Generator", lambda device="cpu": generator())
     monkeypatch.setattr(torch.optim, "Adam", lambda *args, fused, **options: adam(*args, **options))
