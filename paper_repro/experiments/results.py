@@ -25,7 +25,7 @@ from ..training.runs import Run
 from ..training.workers import Executor, locally
 from ..votes import Votes, load_votes
 
-# %% ../../nbs/experiments/06_results.ipynb #c6914c1b
+# %% ../../nbs/experiments/06_results.ipynb #e549c46c
 def _outdated(path: Path, new: Mapping[Path, Votes]) -> bool:
     try:
         old = load_votes(path)
@@ -35,6 +35,10 @@ def _outdated(path: Path, new: Mapping[Path, Votes]) -> bool:
         return old.identity() != new[path].identity() or not np.array_equal(old.counts, new[path].counts)
     settings = next(iter(new.values())).settings
     return old.settings.get("family") == settings["family"] and old.settings.get("run") != settings["run"]
+
+
+def _several(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
 
 
 def _set_aside(paths: Sequence[Path]) -> None:
@@ -50,10 +54,10 @@ def _save(experiment: Experiment, totals: Sequence[Votes], folder: Path) -> Iter
     _set_aside([path for path in sorted(folder.glob("*.npz")) if _outdated(path, new)])
     for path, votes in new.items():
         votes.save(path)
-        print(f"{path}: {len(votes.models)} models, majority vote {votes.accuracy():.2%}")
+        print(f"{path}: {_several(len(votes.models), 'model')}, majority vote {votes.accuracy():.2%}")
         yield path
 
-# %% ../../nbs/experiments/06_results.ipynb #a9719458
+# %% ../../nbs/experiments/06_results.ipynb #39b04e90
 def _prepared(experiment: Experiment, place: Mapping[str, Any], keep: bool) -> Run:
     with meter(f"preparing {experiment.name}"):
         return experiment.run(place, keep)
@@ -79,7 +83,8 @@ def run_experiments(
             with meter(f"timing {run.name}"):
                 expected = estimate(run, models, cores := run.recipe.workers(workers))
             hours += expected.hours
-            print(f"{run.name}: {models} models to train on {cores} workers, {expected}", file=sys.stderr)
+            work = f"{_several(models, 'model')} to train on {_several(cores, 'worker')}"
+            print(f"{run.name}: {work}, {expected}", file=sys.stderr)
     print(f"in all: about {hours:,.2f} hours", file=sys.stderr)
     for experiment in chosen if train else []:
         run, folder = _prepared(experiment, place, keep), experiment.folder(place["out"])
