@@ -42,7 +42,7 @@ def _timed(action: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return action(), time.perf_counter() - start
 
-# %% ../../nbs/experiments/05_estimates.ipynb #9fceb98e
+# %% ../../nbs/experiments/05_estimates.ipynb #3a85e7d2
 def _one_model(run: Run, sample: Inputs) -> tuple[Voters, float, float]:
     "Miniature voters, the seconds to train one real model, and how many times more records that one sees."
     recipe, training, learner = run.recipe, run.recipe.training, run.recipe.learner.briefly()
@@ -52,7 +52,8 @@ def _one_model(run: Run, sample: Inputs) -> tuple[Voters, float, float]:
         passes = training.steps / miniature.steps
     else:
         (members,) = training.members(run.train.identity[:, 0], range(1), [np.random.default_rng(0)])
-        wanted, most, miniature = len(run.train.identity[members]), 256, training
+        wanted, miniature = len(run.train.identity[members]), training
+        most = 16384 if training.needs == "neighbours" else 256
         passes = getattr(recipe.learner, "max_epochs", 1)
     rows = np.arange(int(max(min(wanted, most), 2)))
     x, group = sample.rows(rows % len(sample)), range(min(learner.group, recipe.models, 8))
@@ -60,7 +61,7 @@ def _one_model(run: Run, sample: Inputs) -> tuple[Voters, float, float]:
     (voters,), seconds = _timed(lambda: list(learner.train(tasks, [miniature])))
     return voters, seconds / len(group) * passes * max(wanted / len(rows), 1), wanted / len(rows)
 
-# %% ../../nbs/experiments/05_estimates.ipynb #f3ad27c8
+# %% ../../nbs/experiments/05_estimates.ipynb #1832a224
 BARE_WORKER = 7e8  # bytes that a process holds once it has imported torch
 
 
@@ -74,7 +75,7 @@ def estimate(run: Run, models: int, workers: int) -> Estimate:
         voters, per_model, larger = _one_model(run, sample)
         batch = sample.rows(np.arange(256) % len(sample))
         per_ballot = _timed(lambda: voters.tally(batch, len(recipe.classes)))[1] / len(batch) / len(voters)
-    per_ballot *= larger if recipe.training.needs == "neighbours" else 1
+    per_ballot *= larger * workers if recipe.training.needs == "neighbours" else 1
     views = getattr(recipe.mechanism, "view_count", int)(recipe.draws)
     own_noise = recipe.noise and recipe.mechanism.composable
     copies = points * views * (models * len(recipe.stops) if own_noise else 1)
