@@ -28,7 +28,7 @@ def folder(path, *ensembles):
     return path
 
 
-OTHER = {"train": "other"}
+OTHER, NETWORKS = {"train": "other"}, "DPA, 100 whole networks"
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ OTHER = {"train": "other"}
         (4, [("mnist-dpa-100", {}), ("mnist-dpa-150", {"ridge": 9})], "ridge"),
         (4, [("mnist-dpa-100", {"run": "a"}), ("mnist-dpa-150", {"run": "b"})], "stale"),
         (4, [("mnist-dpa-100", {"run": "a"}), ("mnist-dpa-150", {})], "stale"),
+        (4, [("mnist-network-dpa", {"data": OTHER}), ("mnist-dpa-100", {})], "training data"),
         (7, [("mnist-joint-dpa-100", {"data": OTHER}), ("mnist-joint-dpsgd", {})], "training data"),
         (7, [("mnist-joint-dpa-100", {"test_sigma": 0.5})], "test noise"),
         ("frontier", [("mnist-frontier", {"data": OTHER}), ("mnist-dpa-100", {})], "training data"),
@@ -65,8 +66,22 @@ def test_a_run_gets_its_own_figures(cli, monkeypatch):
     status, _, err = cli("figures", "--votes", "run")
     assert status == 0 and "skipped figure_03" in err and not Path("figures").exists()
     methods = set(pd.read_csv("run/figures/figure_04.csv").method)
-    assert {name for name in methods if "DPA" in name} == {"DPA, 100 partitions", "DPA, 150 partitions"}
+    assert {name for name in methods if "DPA" in name} == {"DPA, 100 partitions", "DPA, 150 partitions", NETWORKS}
     assert "Privacy profile" in methods
+
+
+@pytest.mark.parametrize(("number", "dataset"), [(3, "cifar10"), (4, "mnist")])
+def test_whole_networks_are_drawn_from_their_own_votes(number, dataset):
+    plot, table = paper_figure(number), load_votes(f"{dataset}-network-dpa").certify()
+    drawn = plot.table[plot.table.method == NETWORKS].certified_accuracy
+    assert drawn.tolist() == certified_accuracy(table.radius, table.correct).tolist()
+    assert "whole ResNet-18" in plot.figure.get_supxlabel()
+
+
+@pytest.mark.parametrize("data", [OTHER, {"test": "other"}])
+def test_a_run_on_other_data_does_without_the_shipped_networks(tmp_path, data):
+    plot = paper_figure(4, folder(tmp_path, changed("mnist-dpsgd-epoch8", data), changed("mnist-dpa-100", data)))
+    assert NETWORKS not in set(plot.table.method) and "whole" not in plot.figure.get_supxlabel()
 
 
 @pytest.mark.parametrize("settings", [{}, {"learner": "dpa-network", "model": "resnet18", "features": "none"}])

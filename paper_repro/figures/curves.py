@@ -7,7 +7,7 @@ __all__ = ['DATASETS', 'BACKBONES', 'FILTERS', 'epochs', 'Shelf', 'dataset_name'
            'feature_name', 'model_name', 'footnote', 'Line', 'draw_lines', 'certified_line', 'mark_ceiling',
            'dpa_lines', 'summary', 'accuracy_plot', 'plot_certified_accuracy']
 
-# %% ../../nbs/figures/01_curves.ipynb #5792ea0c
+# %% ../../nbs/figures/01_curves.ipynb #9ef28c4d
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,14 +20,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..common.files import SHIPPED
-from .mixing import MissingVotes, fits, one_run
+from .mixing import MissingVotes, check_together, fits, one_run
 from .style import ADDED, PALETTE, STYLE, Plot, draw_legend, panels
 from ..theory.certification import certified_accuracy
 from ..theory.confidence import ALPHA
 from ..theory.mechanisms import Mechanism
 from ..votes import Votes, load_votes
 
-# %% ../../nbs/figures/01_curves.ipynb #e619bb54
+# %% ../../nbs/figures/01_curves.ipynb #1ca62d86
 def epochs(votes: Votes) -> float:
     "How long a DP-SGD ensemble had trained when it voted; 0 for DPA."
     parts = votes.mechanism.defences
@@ -57,6 +57,7 @@ class Shelf:
         if folder and (not own or len(scales) > 1):
             raise ValueError(f"{folder} must hold the votes files of one scale, as runs/laptop does after a run")
         shipped = _families(SHIPPED / "votes" / str(scales.pop()))
+        self.own = set(mine)
         self.unfit = {name for name, family in shipped.items() if not fits(family, own)}
         self.families = {**{name: shipped[name] for name in shipped.keys() - self.unfit}, **mine}
 
@@ -73,6 +74,16 @@ class Shelf:
             if epochs(votes) == epoch:
                 return votes
         raise MissingVotes(f"no votes for {family} at {epoch:g} epochs")
+
+    def optional(self, family: str, beside: Sequence[Votes]) -> list[Votes]:
+        "As `all`, for curves that a figure can do without. Shipped ones are left out unless they fit `beside` these."
+        try:
+            check_together([*beside, *(found := self.all(family))])
+        except MissingVotes:
+            if family in self.own:
+                raise
+            return []
+        return found
 
 # %% ../../nbs/figures/01_curves.ipynb #05adf1db
 DATASETS = {"mnist": "MNIST", "cifar10": "CIFAR-10"}
@@ -119,7 +130,7 @@ def feature_name(votes: Votes) -> str:
     known = {**FILTERS, **{key: f"{state} {name}{weights}" for key, name in BACKBONES.items()}}
     return " + ".join(known.get(name.lower(), name) for name in _pieces(votes))
 
-# %% ../../nbs/figures/01_curves.ipynb #7dc2774d
+# %% ../../nbs/figures/01_curves.ipynb #68c78dd1
 def model_name(votes: Votes) -> str:
     "What each member of the ensemble is."
     if _is_whole(votes):
@@ -130,7 +141,7 @@ def model_name(votes: Votes) -> str:
 
 def footnote(votes: Votes, *others: Votes) -> str:
     "Scale, model, ensemble size, points and confidence, and what differs among the `others` in the figure."
-    models = " or ".join(dict.fromkeys(map(model_name, (votes, *others))))
+    models = ", or ".join(dict.fromkeys(map(model_name, (votes, *others))))
     points = " or ".join(dict.fromkeys(f"{len(each.counts):,}" for each in (votes, *others)))
     size = f"{len(votes.models):,} DP-SGD models; " if epochs(votes) else ""
     tested = f"{points} {split_name(votes)} points; confidence {1 - ALPHA:g} per point"
