@@ -237,6 +237,13 @@ def codes(frame):
 BY_TYPE = make_column_transformer(
     (OneHotEncoder(handle_unknown="ignore"), make_column_selector("town|age", dtype_exclude="int"))
 )
+
+
+def one_pixel():
+    image = nn.Unflatten(1, (WIDTH, 1, 1))
+    return nn.Sequential(image, nn.Conv2d(WIDTH, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 2))
+
+
 TREES = GridSearchCV(Pipeline([("c", RidgeClassifier())]), {"c": [ExtraTreeClassifier()]}, cv=KFold(2, shuffle=True))
 ZOO = {
     "ridge": {},
@@ -263,6 +270,7 @@ ZOO = {
     "category codes": {"form": table, "model": make_pipeline(FunctionTransformer(codes), RidgeClassifier())},
     "column types": {"form": table, "model": make_pipeline(BY_TYPE, RidgeClassifier())},
     "with noise": {"noise": [GaussianSmoothing(sigma=0.3)], "seed": 0, "draws": 1},
+    "one pixel in bfloat16": {"model": PartitionNetwork(one_pixel, batch_size=4, max_epochs=2, precision="bfloat16")},
 }
 
 
