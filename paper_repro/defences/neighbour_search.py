@@ -21,8 +21,8 @@ from ..training.directions import sparse_whole_vectors, stretch, whole_vectors
 from ..training.learners import Ballots, Learner, Model, State, Task
 
 # %% ../../nbs/defences/04_neighbour_search.ipynb #9ae4464a
-def _vectors(x: Inputs) -> Any:
-    return sparse_whole_vectors(x) if isinstance(x, Sparse) else whole_vectors(x)
+def _vectors(x: Inputs, rule: Any) -> Any:
+    return sparse_whole_vectors(x, rule.root) if isinstance(x, Sparse) else whole_vectors(x, rule.root)
 
 
 def _columns(vectors: Any, chosen: np.ndarray) -> np.ndarray:
@@ -105,7 +105,7 @@ class Index(Model):
         return np.concatenate(found)
 
     def ballots(self, x: Inputs) -> Ballots:
-        points, share, _ = _vectors(x), max(-(-len(x) // cpu_count()), 16), self._split
+        points, share, _ = _vectors(x, self.rule), max(-(-len(x) // cpu_count()), 16), self._split
         with ThreadPoolExecutor(cpu_count()) as pool:
             shares = (points[start : start + share] for start in range(0, len(x), share))
             numbers = np.concatenate(list(pool.map(self._judge, shares)))
@@ -127,7 +127,7 @@ class NeighbourIndex(Learner):
     has_scores: ClassVar[bool] = False
 
     def train(self, task: Task) -> Iterator[Model]:
-        vectors = _vectors(task.x)[np.argsort(task.y, kind="stable")]
+        vectors = _vectors(task.x, task.stops[-1])[np.argsort(task.y, kind="stable")]
         yield Index(task.stops[-1], vectors, np.bincount(task.y, minlength=len(task.classes)))
 
     def restore(self, state: State, task: Task) -> Model:

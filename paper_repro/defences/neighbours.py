@@ -47,17 +47,18 @@ class Neighbours(Defence):
 
     With `dissent`, all other records vote against their labels. That doubles the radius if the classes are equally
     large, and favours rare classes if they are not. A threshold's radius is exact.
-    That for `k` errs toward a smaller one.
+    That for `k` errs toward a smaller one. With `root`, each feature is first replaced by its signed square root.
     """
 
     k: int | None = None
     similarity: float | None = None
     dissent: bool = False
+    root: bool = False
     learners = NeighbourIndex
 
     def __post_init__(self) -> None:
-        if (self.k is None) == (self.similarity is None) or self.dissent not in (False, True):
-            raise ValueError("Neighbours takes exactly one of k and similarity, and dissent is True or False")
+        if (self.k is None) == (self.similarity is None) or not {self.dissent, self.root} <= {False, True}:
+            raise ValueError("Neighbours takes exactly one of k and similarity, and dissent and root are True or False")
         if self.k is None:
             store(self, similarity=number("similarity", self.similarity, -1, 1))
         else:

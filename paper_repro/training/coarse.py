@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from ..common.checks import whole
 from .features import IMAGENET, Cosines, blurred, cosine_basis, gradients, pooled
@@ -38,10 +38,36 @@ class Contours:
         aligned, strength = gradients(two_toned(images), 8)
         return normalize(pooled(aligned.square().square_().mul_(aligned).mul_(strength), self.grid, 0.06) ** 0.7)
 
-# %% ../../nbs/training/07a_heavy_noise.ipynb #a604b9f4
+# %% ../../nbs/training/07a_heavy_noise.ipynb #197c0652
+def _waves(opponents: Tensor, grid: int) -> Tensor:
+    rows, columns = (torch.arange(min(n, grid)).to(opponents) for n in opponents.shape[2:])
+    waves = Cosines(grid)(opponents).view(len(opponents), 3, len(columns), len(rows))
+    waves = waves * columns[:, None].hypot(rows).clamp_min(1) ** 0.3
+    waves[:, 0, 0, 0] *= 0.65
+    sizes = waves[:, 0, 1::2].abs().flatten(1)
+    even = waves[:, 0, ::2].flatten(1), 1.7 * waves[:, 1:, ::2].flatten(1)
+    return torch.cat([*even, 0.75 * (sizes - sizes.mean(1, keepdim=True))], 1)
+
+# %% ../../nbs/training/07a_heavy_noise.ipynb #125e7351
+def _folded(maps: Tensor, sign: int = 1) -> Tensor:
+    "The means of `maps` in 4 by 4 windows, plus those of their mirror image. A mirror multiplies a map by `sign`."
+    means = pooled(maps, 4, 0.12).view(-1, 4, 4)
+    return (means + sign * means.flip(2))[..., :2].flatten(1)
+
+
+def _textures(opponents: Tensor) -> Tensor:
+    smooth = pad(blurred(opponents[:, :1], 1), (1, 1, 1, 1), "replicate")
+    dx, dy = smooth[..., 1:-1, 2:] - smooth[..., 1:-1, :-2], smooth[..., 2:, 1:-1] - smooth[..., :-2, 1:-1]
+    length = (dx * dx + dy * dy + 0.01).sqrt()
+    directions = torch.cat([_folded((dx * dx - dy * dy) / length), _folded(2 * dx * dy / length, -1)], 1)
+    overall = (edges := _folded(length)).mean(1, keepdim=True)
+    colour = _folded((blurred(opponents[:, 1:], 2).square().sum(1, keepdim=True) + 0.003).sqrt())
+    return torch.cat([15 * directions, 18 * (edges - overall), 35 * (overall - 0.42), 13 * (colour - 0.46)], 1)
+
+# %% ../../nbs/training/07a_heavy_noise.ipynb #c333ad24
 @dataclass(frozen=True)
 class ColourLayout:
-    "Where a photo is light, dark and coloured, on a `grid` of cosine waves. A mirror image has the same features."
+    "A photo's light and colour on a `grid` of cosine waves, and its coarse edges. Mirror images get the same."
 
     grid: int = 6
     separate: ClassVar[bool] = True
@@ -52,10 +78,5 @@ class ColourLayout:
 
     def __call__(self, images: Tensor) -> Tensor:
         centred = blurred(images, 0) - images.new_tensor(IMAGENET[0])[:, None, None]
-        colours = cosine_basis(3).to(images) * images.new_tensor([1, 2, 2])[:, None]
-        rows, columns = (torch.arange(min(n, self.grid)).to(images) for n in images.shape[2:])
-        waves = Cosines(self.grid)(torch.einsum("dc,nchw->ndhw", colours, centred))
-        waves = waves.view(len(images), 3, len(columns), len(rows)) * columns[:, None].hypot(rows).clamp_min(1) ** 0.4
-        waves[:, 0, 0, 0] *= 0.7
-        sizes = waves[:, 0, 1::2].abs().flatten(1)
-        return torch.cat([waves[:, :, ::2].flatten(1), 1.3 * (sizes - sizes.mean(1, keepdim=True))], 1)
+        opponents = torch.einsum("dc,nchw->ndhw", cosine_basis(3).to(images), centred)
+        return torch.cat([_waves(opponents, self.grid), _textures(opponents)], 1)
