@@ -33,6 +33,7 @@ from paper_repro import (
     nest,
 )
 from paper_repro.training.bounded import BoundedHead
+from paper_repro.training.pairs import PairHead
 from paper_repro.training.coarse import ColourLayout, Contours
 from paper_repro.training.features import Cosines, Strokes
 from paper_repro.training.learners import Linear, SubsetLearner
@@ -138,6 +139,7 @@ CASES = {
     "own learner": (FEW, IMAGES, {}, {"model": Centroids()}),
     "sparse": (FEW, sparse.csr_matrix(IMAGES.reshape(126, -1)), {}, {}),
     "sparse neighbours": (Neighbours(k=20), sparse.csr_matrix(IMAGES.reshape(126, -1)), {}, {}),
+    "paired table": (FEW, TABLE, {"model": PairHead()}, {}),
     "bounded table": (FEW, TABLE, {"model": BoundedHead()}, {}),
     "coarse features": (FEW, IMAGES, {"features": [Contours(3), ColourLayout(3)]}, {}),
     "photos": (compose(FEW, NOISE), PHOTOS, {"image_size": 8, "draws": 9}, {}),

@@ -39,6 +39,7 @@ from paper_repro.data.inputs import digests
 from paper_repro.data.records import as_inputs, as_records
 from paper_repro.training.backbones import TimmFeatures, resnet18
 from paper_repro.training.bounded import BoundedHead
+from paper_repro.training.pairs import PairHead
 from paper_repro.training.clipping import Clipper, add_by_layer, add_by_record, trainable
 from paper_repro.training.coarse import ColourLayout, Contours
 from paper_repro.training.features import Cosines, Strokes
@@ -287,6 +288,7 @@ ZOO = {
     "one pixel in bfloat16": {
         "model": PartitionNetwork(one_pixel, 0.01, batch_size=4, max_epochs=2, precision="bfloat16")
     },
+    "pair head": {"model": PairHead()},
     "bounded head": {"model": BoundedHead()},
     "table of Arrow strings": {"form": lambda x: table(x).astype(str).astype("string[pyarrow]")},
     "contours and colours": {"form": images, "features": [Contours(2), ColourLayout(2)]},

@@ -21,6 +21,7 @@ from ..data.records import Records
 from ..defences.base import is_tabular
 from ..training.bending import BendingHead
 from ..training.learners import Learner, Task, train_on_subset
+from ..training.pairs import PairHead
 from ..training.partitions import RidgeHead, TableHead
 
 # %% ../../nbs/classifier/03a_rehearsal.ipynb #f53c5c72
@@ -55,7 +56,10 @@ def chances(own: np.ndarray, other: np.ndarray, partitions: int, radius: int) ->
 def _learners(sample: Records) -> Sequence[Learner]:
     plain = TableHead if is_tabular(sample.x) or not np.isfinite(sample.x.data).all() else RidgeHead
     shapes = product((1, 3), (0, 1), (True, False) if len(sample.classes) == 2 else (True,))
-    bending = [BendingHead(ridge=ridge, slope=slope, balanced=balanced) for ridge, slope, balanced in shapes]
+    bending = [
+        (BendingHead if slope or balanced else PairHead)(ridge=ridge, slope=slope, balanced=balanced)
+        for ridge, slope, balanced in shapes
+    ]
     return [plain(ridge=1), plain(ridge=10), *(bending if len(sample.x.layout()["shape"]) == 1 else ())]
 
 

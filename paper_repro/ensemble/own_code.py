@@ -32,6 +32,7 @@ WITHOUT_TORCH = {
     "TableHead": "training.partitions",
     "BendingHead": "training.bending",
     "BoundedHead": "training.bounded",
+    "PairHead": "training.pairs",
     "Estimator": "training.estimators",
     "LinearHead": "training.heads",
     "NeighbourIndex": "defences.neighbour_search",
