@@ -41,7 +41,7 @@ def emails(path, cache):
     x, y, held = np.log1p(table.drop(columns="type")), (table["type"] != "spam").to_numpy() * 1, table.index % 5 == 0
     return {
         "data": ((x[~held], y[~held]), (x[held], y[held])),
-        "defended": CertifiedClassifier(nest(DPA(partitions=251), ColumnMasking(columns=1)), 2),
+        "defended": CertifiedClassifier(nest(DPA(partitions=401), ColumnMasking(columns=1)), 2),
         "undefended": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
         "trigger": lambda rows: rows.assign(report=np.log1p(10)),  # a tenth of the mail's words are "report"
         "threat": {"test_columns": 1},

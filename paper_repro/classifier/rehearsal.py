@@ -20,7 +20,7 @@ from ..common.randomness import one_thread
 from ..data.records import Records
 from ..defences.base import is_tabular
 from ..training.bending import BendingHead
-from ..training.learners import Learner, Task, train_on_subset
+from ..training.learners import Group, Learner, Scored, Task, train_on_subset
 from ..training.pairs import PairHead
 from ..training.partitions import RidgeHead, TableHead
 
@@ -32,13 +32,14 @@ def rehearse(sample: Records, learner: Learner, size: int, models: int) -> tuple
     "The shares of the true class and of the strongest other, as (thresholds, records), for partitions of `size`."
     rng, classes, y = np.random.default_rng(0), len(sample.classes), np.asarray(sample.y)
     answers, asked = np.zeros((len(y), len(THRESHOLDS) + 1 if classes == 2 else classes)), np.zeros((len(y), 1))
-    for index in range(models):
-        drawn = rng.integers(len(y), size=min(size, len(y)))
-        model = train_on_subset(learner, Task(sample.x.rows(drawn), y[drawn], sample.classes, index=index))
-        asked[unseen := np.flatnonzero(np.bincount(drawn, minlength=len(y)) == 0)] += 1
-        if not model.failure:
-            said = THRESHOLDS.searchsorted(model.values(sample.x)) if classes == 2 else model.ballots(sample.x).classes
-            answers[unseen, said[unseen]] += 1
+    draws = rng.integers(len(y), size=(models, min(size, len(y))))
+    tasks = (Task(sample.x.rows(drawn), y[drawn], sample.classes, index=index) for index, drawn in enumerate(draws))
+    trained = [train_on_subset(learner, task) for task in tasks]
+    ballots = Group(range(models), [Scored(each, 0) for each in trained] if classes == 2 else trained).ballots(sample.x)
+    said = ballots.classes if ballots.numbers is None else THRESHOLDS.searchsorted(ballots.numbers[..., 0])
+    for drawn, answer, answered in zip(draws, said.T, ballots.classes.T >= 0):
+        asked[unseen := np.bincount(drawn, minlength=len(y)) == 0] += 1
+        answers[unseen & answered, answer[unseen & answered]] += 1
     below = answers.cumsum(1).T
     counts = np.stack([below[:-1], below[-1] - below[:-1]], 2) if classes == 2 else answers[None]
     shares, true = counts / asked.clip(1), y[:, None] == np.arange(classes)

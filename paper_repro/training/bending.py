@@ -11,10 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ..common.checks import number
-from ..data.inputs import Inputs
 from .learners import Model, State, Task
 from .partitions import TableHead, TableModel, least_squares, shares
 
@@ -26,8 +24,8 @@ class Bent(TableModel):
     logarithm: Any = None
     ramps = (0, 4), (-4, 0), (1, 4), (-4, -1)
 
-    def values(self, x: Inputs) -> np.ndarray:
-        last = self.outputs(x)[:, -1]
+    def value(self, outputs: np.ndarray) -> np.ndarray:
+        last = outputs[:, -1]
         return last.clip(0, 1) if len(self.bias) > 1 else np.exp(last) if self.logarithm else last
 
 # %% ../../nbs/training/02a_bending.ipynb #ac5fcade
@@ -81,8 +79,7 @@ class BendingHead(TableHead):
         "The model that predicts `spread` times the centred `targets` from the features `x`."
         scale = relevance(x, targets, share)
         scale[: 2 * len(blank.mean)] *= self.slope
-        scaled = (x * scale).tocsr() if sparse.issparse(x) else x * scale
-        weight, bias = least_squares(scaled, targets, share, self.ridge)
+        weight, bias = least_squares(x * scale, targets, share, self.ridge)
         return replace(blank, weight=spread * scale * weight, bias=spread * bias)
 
     def restore(self, state: State, task: Task) -> Model:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .bending import deviations
 from .learners import Model, State, Task
 from .partitions import TableHead, TableModel, shares, solve_ridge
 
@@ -19,7 +20,7 @@ from .partitions import TableHead, TableModel, shares, solve_ridge
 @dataclass(frozen=True, eq=False)
 class _Bounded(TableModel):
     centre: Any = 0.0
-    ramps = ((-0.3, 0.3),)
+    ramps = ((-1.2, 1.2),)
 
     def origins(self) -> tuple[np.ndarray, np.ndarray]:
         return np.reshape(self.centre, (1, -1)), np.ones((1, 1))
@@ -27,17 +28,15 @@ class _Bounded(TableModel):
 
 @dataclass(frozen=True, kw_only=True)
 class BoundedHead(TableHead):
-    "Ridge regression on a table's clipped numbers and on its words, with the weights evened out."
+    "Ridge regression on a table's clipped numbers and on its words, each with about the same say."
 
-    ridge: float = 3.0
+    ridge: float = 4.0
 
     def train(self, task: Task) -> Iterator[Model]:
         blank, share = _Bounded(**vars(self.blank(task))), shares(task, balanced=True)
         x = (blank := replace(blank, centre=share @ blank.numbers(task.x))).matrix(task.x)
-        weight, bias = solve_ridge(x, task, self.ridge)
-        even = np.sign(weight) * np.sqrt(np.abs(weight), dtype=float)
-        even *= np.linalg.norm(weight) / (np.linalg.norm(even) or 1)
-        yield replace(blank, weight=even, bias=bias + (weight - even) @ (share @ x))
+        weight, bias = solve_ridge(x * (scale := 1 / np.hypot(deviations(x, share), 0.1)), task, self.ridge)
+        yield replace(blank, weight=weight * scale, bias=bias)
 
     def restore(self, state: State, task: Task) -> Model:
         return _Bounded(**TableModel.stored(state))

@@ -269,11 +269,18 @@ def _rows(x: Inputs) -> tuple[Any, np.ndarray]:
 class Scored(Model):
     "`model`, which votes by whether its value is above `threshold`. It abstains where that is not finite."
 
-    model: Model
+    model: Any
     threshold: float
 
     def ballots(self, x: Inputs) -> Ballots:
-        known = np.isfinite(values := np.asarray(self.model.values(x), float))
+        return self._cast(np.asarray(self.model.values(x), float))
+
+    def from_outputs(self, outputs: np.ndarray) -> Ballots:
+        "The same, from its model's part of what `together` gives."
+        return self._cast(self.model.value(outputs))
+
+    def _cast(self, values: np.ndarray) -> Ballots:
+        known = np.isfinite(values)
         return Ballots(np.where(known, values > self.threshold, -1), np.where(known, values, np.nan)[:, None])
 
     def abstention(self) -> Ballots:
@@ -286,8 +293,9 @@ class Group:
     def __init__(self, indices: range, models: Sequence[Model]) -> None:
         self.indices, self.models = indices, models
         linear = {place: model for place, model in enumerate(models) if isinstance(model, Linear)}
-        self.alike = [place for place, model in enumerate(models) if model.together]
-        self._together: Any = self.alike and models[self.alike[0]].together([models[place] for place in self.alike])
+        bare = [model.model if isinstance(model, Scored) else model for model in models]
+        self.alike = [place for place, model in enumerate(bare) if model.together]
+        self._together: Any = self.alike and bare[self.alike[0]].together([bare[place] for place in self.alike])
         self.others, self.stack = sorted(set(range(len(models))).difference(linear, self.alike)), None
         for place, model in linear.items():
             if self.stack is None:
@@ -302,12 +310,15 @@ class Group:
     def ballots(self, x: Inputs, patient: bool = False) -> Ballots:
         "Every model's ballot on each input, as (inputs, models)."
         classes = self.stack.ballots(x).classes if self.stack else np.empty((len(x), len(self.models)), int)
-        if self.alike:
+        own = {place: _ballots(self.models[place], x, patient) for place in self.others}
+        if self.alike and isinstance(self.models[0], Scored):  # then all are
+            scored: Any = self.models
+            own |= {place: scored[place].from_outputs(each.T) for place, each in zip(self.alike, self._together(x).T)}
+        elif self.alike:
             classes[:, self.alike] = self._together(x).argmax(1)
-        own = [_ballots(self.models[place], x, patient) for place in self.others]
-        for place, ballots in zip(self.others, own):
+        for place, ballots in own.items():
             classes[:, place] = ballots.classes
-        numbers = [ballots.numbers for ballots in own if ballots.numbers is not None]
+        numbers = [own[place].numbers for place in sorted(own) if own[place].numbers is not None]
         return Ballots(classes, np.stack(numbers, 1) if len(numbers) == len(self.models) else None)
 
     def in_turn(self, x: Inputs, first: int, patient: bool = False) -> Ballots:

@@ -32,7 +32,7 @@ RIDGE, SHARPNESS = 1.0, 4.0  # the second makes a score of 98% of a perfect fit
 def least_squares(x: Any, Y: np.ndarray, share: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
     "Float32 weights (outputs, features) and a bias, for the centred targets `Y`, with rows weighted by `share`."
     if sparse.issparse(x):
-        return _sparse_least_squares(x, Y, share, ridge)
+        return _sparse_least_squares(x.tocsr(), Y, share, ridge)
     x = x.astype(float).clip(-1e100, 1e100)  # so that no square overflows
     centre, root = share @ x, np.sqrt(share)[:, None]
     X, Y = root * (x - centre), root * Y
@@ -153,8 +153,11 @@ class TableModel(Model):
     def ballots(self, x: Inputs) -> Ballots:
         return Ballots(self.outputs(x).argmax(1))
 
+    def value(self, outputs: np.ndarray) -> np.ndarray:
+        return value_of(SHARPNESS * outputs)
+
     def values(self, x: Inputs) -> np.ndarray:
-        return value_of(SHARPNESS * self.outputs(x))
+        return self.value(self.outputs(x))
 
     def state(self) -> State:
         return {**self.__getstate__(), "words": np.frombuffer(json.dumps(self.words).encode(), np.uint8)}
