@@ -50,8 +50,7 @@ def keys(words: list[str]) -> list[str]:
     return list(map(str.casefold, map(str.strip, words if all(map(str.isascii, words)) else map(plain, words))))
 
 # %% ../../nbs/data/02_cells.ipynb #f572331c
-_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
-BARE_NUMBER = re.compile(_NUMBER.pattern + r"(?<!\....)")  # without 1.234, whose point may group thousands
+BARE_NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 _UNIT = "[$¢£¥€₹₩₽₺₪￥%]"
 _DRESSED = re.compile(rf"([-+(]?)({_UNIT}?) *+([-+(]?)([\d.,' ]*\d[.,]?(?:[eE][-+]?\d+)?) *({_UNIT}?)([-)]?)")
 _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
@@ -61,16 +60,16 @@ SHORT = 64
 
 
 def _number(text: str, decimal: str | None) -> Cell | None:
-    if BARE_NUMBER.fullmatch(text):
+    if BARE_NUMBER.fullmatch(text) and text[-4:-3] != ".":  # the point in 1.234 may group thousands
         return Cell(float(text), mark="." * ("." in text))
     if len(text) > SHORT or not (dressed := _DRESSED.fullmatch(text)):
-        return Cell(float(text)) if _NUMBER.fullmatch(text) else None
+        return Cell(float(text)) if BARE_NUMBER.fullmatch(text) else None
     sign, digits, unit = dressed[1] + dressed[3] + dressed[6], dressed[4], dressed[2] + dressed[5]
     two, grouped, mark = _TWO_READINGS.fullmatch(digits), _GROUPED.fullmatch(digits), ""
     if grouped and not (two and decimal in (None, two[1])):
         digits, mark = digits.replace(grouped[1], ""), {",": ".", ".": ","}.get(grouped[1], "")
     number = digits.replace(",", ".") + "e-2" * (unit == "%")
-    if sign not in _SIGNS or len(unit) > 1 or not _NUMBER.fullmatch(number):
+    if sign not in _SIGNS or len(unit) > 1 or not BARE_NUMBER.fullmatch(number):
         return None
     value = float(_SIGNS[sign] + number)
     if two:

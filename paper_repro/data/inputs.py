@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from math import prod
-from operator import add
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy import sparse
 
 from ..common.progress import progress
+from .messages import Messages, hashed
 
 # %% ../../nbs/data/01_inputs.ipynb #9fe8f293
 Rows = np.ndarray | slice
@@ -40,7 +40,12 @@ class Inputs:
 
     def contents(self, exact: bool = False) -> Iterable[bytes]:
         "Bytes for each input. Numbers are rounded to float32 unless `exact`."
-        raise NotImplementedError
+        return chain.from_iterable(self.blocks(exact))
+
+    def blocks(self, exact: bool = False) -> Iterator[Any]:
+        "The `contents`, some at a time. Each kind of input defines one of the two."
+        contents = iter(self.contents(exact))
+        return iter(lambda: list(islice(contents, 256)), [])
 
     def unrounded(self) -> np.ndarray:
         "A row for each input that, together with its digest, changes with even its last digit."
@@ -145,10 +150,9 @@ class Arrays(Inputs):
             block[np.isnan(block)] = np.nan
         return block
 
-    def contents(self, exact: bool = False) -> Iterator[bytes]:
+    def blocks(self, exact: bool = False) -> Iterator[Messages]:
         step = max(2**16 // self.width, 1)
-        blocks = (self.rows(slice(i, i + step))._canonical(exact) for i in range(0, len(self), step))
-        return chain.from_iterable(block.view(f"V{block[0].nbytes}").ravel().tolist() for block in blocks)
+        return (Messages.of(self.rows(slice(i, i + step))._canonical(exact)) for i in range(0, len(self), step))
 
     def unrounded(self) -> np.ndarray:
         return self._canonical(exact=True) if self.data.ndim == 2 else np.zeros((len(self), 0))
@@ -228,13 +232,8 @@ class Texts(Inputs):
 # %% ../../nbs/data/01_inputs.ipynb #64a8f9e3
 def digests(x: Inputs, y: np.ndarray | None = None, exact: bool = False) -> np.ndarray:
     "Four 64-bit words for each input, with its label if given. Bytes and their [0, 1] floats give the same."
-    contents, words = x.contents(exact), bytearray()
-    if y is not None:
-        contents = map(add, contents, y.astype("<f8" if y.dtype.kind == "f" else "<u8").view("V8").tolist())
-    found = map(type(hashlib.sha256()).digest, map(hashlib.sha256, contents))  # no Python code runs for each input
-    for block in progress(iter(lambda: list(islice(found, 256)), []), "hashing", len(x), len):
-        words += b"".join(block)
-    return np.frombuffer(words, "<u8").reshape(-1, 4)
+    labels = np.zeros((len(x), 0)) if y is None else y.astype("<f8" if y.dtype.kind == "f" else "<u8")[:, None]
+    return hashed(progress(x.blocks(exact), "hashing", len(x), len), labels)
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

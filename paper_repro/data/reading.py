@@ -11,7 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress, count, repeat
+from itertools import compress, count
 from typing import Any, NoReturn
 
 import narwhals.stable.v1 as nw
@@ -79,44 +79,61 @@ def distinct_cells(column: Any) -> tuple[np.ndarray, list[Any]]:
     return places, column.values[used].tolist()
 
 
+def _shapes(texts: list[str]) -> list[str]:
+    "`texts` with every digit as a 1, but for a leading zero. Empty if one of them holds a NUL."
+    joined = ("\0" + "\0".join(texts)).encode(errors="surrogatepass").translate(bytes.maketrans(b"23456789", b"1" * 8))
+    for start in (b"\0", b"\0-", b"\0+"):
+        joined = joined.replace(start + b"0", start + b"2")
+    shapes = joined.translate(bytes.maketrans(b"02", b"10")).decode(errors="surrogatepass").split("\0")[1:]
+    return shapes if len(shapes) == len(texts) else []
+
+
 def _cells(values: list[Any], kind: Any, decimal: str | None) -> dict[str, np.ndarray]:
-    "The fields of `Cell` for each of `values`. Texts that are bare numbers, the bulk of most files, go all at once."
-    bare = np.zeros(len(values), bool)
-    if kind in (None, "mixed", "number") and set(map(type, values)) == {str}:
-        bare = np.fromiter(map(bool, map(BARE_NUMBER.fullmatch, values)), bool, len(values))
-    others = [Cell(mark="."), GAP, *(_declared(value, kind, decimal) for value in compress(values, (~bare).tolist()))]
-    texts, places = list(compress(values, bare.tolist())), np.cumsum(~bare) + 1
-    places[bare] = np.fromiter(map(str.find, texts, repeat(".")), int, len(texts)) < 0
+    "The fields of `Cell` for each of `values`. Bare numbers, the bulk of most files, are read by their shape."
+    numeric = kind in (None, "mixed", "number") and set(map(type, values)) == {str}
+    shape_of, shapes = _distinct(numeric and _shapes(values) or [None] * len(values))
+    read = [read_cell(shape, decimal) if shape and BARE_NUMBER.fullmatch(shape) else GAP for shape in shapes]
+    as_python = [cell is not GAP and cell.number == float(shape) for cell, shape in zip(read, shapes)]
+    bare = np.array(as_python, bool)[shape_of]  # not so for 1.234 under a decimal comma
+    read += [_declared(value, kind, decimal) for value in compress(values, (~bare).tolist())]
+    places = np.where(bare, shape_of, len(shapes) - 1 + np.cumsum(~bare))
     cells = {
         field: np.array(each, object if field == "word" else None)[places]
-        for field, each in zip(Cell._fields, zip(*others))
+        for field, each in zip(Cell._fields, zip(*read))
     }
-    cells["number"][bare] = list(map(float, texts))
+    cells["number"][bare] = np.fromiter(map(float, compress(values, bare.tolist())), float, bare.sum())
     return cells
 
 # %% ../../nbs/data/04_reading.ipynb #46ac015f
 @dataclass(frozen=True, eq=False)
 class _Column:
-    "`cells` holds the fields of `Cell`, for each different cell. `places` has each row's place among them."
+    """`cells` holds the fields of `Cell`, for each different cell. `places` has each row's place among them.
+
+    A column of plain numbers has a cell for each row and no `places`, and a field that is alike in all is held once.
+    """
 
     name: Any
     given: Any
-    places: np.ndarray
+    places: np.ndarray | None
     cells: dict[str, np.ndarray]
     rows: pd.Index
 
     @classmethod
     def read(cls, name: Any, given: Any, kind: Any, decimal: str | None, rows: pd.Index) -> "_Column":
         if given.dtype.kind in "biufmM" and kind in (None, "mixed", "number", "as given"):
-            numbers = seconds(given) if given.dtype.kind in "mM" else given.astype(float)
-            cells = {field: np.broadcast_to(default, len(given)) for field, default in GAP._asdict().items()}
-            cells |= {"number": numbers, "instant": (given.dtype.kind == "M") & ~np.isnan(numbers)}
-            return cls(name, given, np.arange(len(given)), cells, rows)
+            numbers = seconds(given) if given.dtype.kind in "mM" else given.astype(float, copy=False)
+            cells = {field: np.array([default]) for field, default in GAP._asdict().items()} | {"number": numbers}
+            return cls(
+                name, given, None, cells | ({"instant": ~np.isnan(numbers)} if given.dtype.kind == "M" else {}), rows
+            )
         places, different = distinct_cells(given)
         return cls(name, given, places, _cells(different, kind, decimal), rows)
 
+    def by_row(self, field: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
+        return np.broadcast_to(field, len(self.given))[rows] if self.places is None else field.take(self.places[rows])
+
     def count(self, chosen: np.ndarray) -> int:
-        return int(np.count_nonzero(chosen[self.places])) if chosen.any() else 0
+        return int(np.count_nonzero(self.by_row(chosen))) if chosen.any() else 0
 
     def matching(self, form: re.Pattern[str]) -> np.ndarray:
         found, words = np.zeros(len(self.cells["word"]), bool), np.flatnonzero(self.cells["word"] != "")
@@ -124,7 +141,7 @@ class _Column:
         return found
 
     def complaint(self, chosen: np.ndarray, fault: str) -> str:
-        row = chosen[self.places].argmax()
+        row = self.by_row(chosen).argmax()
         cell = str(self.given[row])[:SHORT]
         return f"{self.rows.name or 'row'} {self.rows[row]} has {cell!r} in the column {self.name!r}, {fault}"
 
@@ -155,7 +172,7 @@ def _survey(column: _Column, kind: Any, strict: bool) -> str:
     )
     if kind is None or dated:
         dates = column.matching(_LOCAL_DATE)
-        if dates.any() and 2 * column.count((numbers | words | instants) & ~dates) <= len(column.places):
+        if dates.any() and 2 * column.count((numbers | words | instants) & ~dates) <= len(column.given):
             column.refuse(dates, f"which looks like a date; {_declare(column.name, '%d/%m/%Y')}, or as a category")
     if not (kind in (None, "number") or dated):
         return ""
@@ -300,7 +317,15 @@ class Reading:
         _check_marks([column], np.inf if layout.get("commas") else 0.5 * (self.separator == ";"))
         if (bad := ~np.isfinite(column.cells["number"]) | column.cells["instant"]).any():
             column.refuse(bad, "where a number is needed that is neither NaN nor infinite")
-        return column.cells["number"][column.places] + 0.0
+        return column.by_row(column.cells["number"]) + 0.0
+
+
+def _side_by_side(columns: Sequence[_Column], fields: list[np.ndarray]) -> np.ndarray:
+    "One of `fields` for each column, as a matrix. It is filled a few rows at a time, which stay in the cache."
+    matrix, step = np.empty((len(columns[0].given), len(columns)), fields[0].dtype), 8192
+    for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
+        matrix[rows] = np.array([column.by_row(field, rows) for column, field in zip(columns, fields)]).T
+    return matrix
 
 
 def _table(columns: Sequence[_Column], types: Sequence[Any], names: Any, about: dict[str, Any]) -> Inputs:
@@ -312,10 +337,10 @@ def _table(columns: Sequence[_Column], types: Sequence[Any], names: Any, about: 
             wordy, number = wordy & False, np.where(instant & (kind == "number"), np.nan, number)
         elif isinstance(kind, list):
             wordy &= np.isin(word, list(map(level_word, kind)))
-        code = np.where(instant & ~np.isnan(number), INSTANT, NUMBER).astype(np.int32)
+        code = np.where(instant & ~np.isnan(number) if instant.any() else instant, INSTANT, NUMBER).astype(np.int32)
         places, different = _distinct(word[wordy].tolist())
-        code[wordy], words = len(words) + places, words + different
-        values.append(number[column.places])
-        codes.append(code[column.places])
-    table = Table(np.stack(values, 1), np.stack(codes, 1), np.array(words, object), names and tuple(names), about)
-    return table
+        code[np.flatnonzero(wordy)], words = len(words) + places, words + different
+        values.append(number)
+        codes.append(code)
+    cells = _side_by_side(columns, values), _side_by_side(columns, codes)
+    return Table(*cells, np.array(words, object), names and tuple(names), about)

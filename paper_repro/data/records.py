@@ -7,13 +7,14 @@ __all__ = ['as_inputs', 'read_dataset', 'class_names', 'label_array', 'class_ind
            'standardised_column', 'with_origin', 'normalised_weights']
 
 # %% ../../nbs/data/06_records.ipynb #3554878a
-import hashlib
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from numbers import Integral, Real
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from ..common.randomness import reseed, seeded
 from ..common.workers import isolated
 from .cells import read_cell, spelt
 from .inputs import Arrays, Inputs, Rows, Sparse, Texts, checked_array, digests, fingerprint
+from .messages import Messages, Pieces, hashed
 from .photos import Photos, image_files, read_photo, subfolders
 from .reading import Reading, distinct_cells, frame_columns
 
@@ -188,49 +190,63 @@ class Records:
         return _with_origin(digests(self.x, self.y), self.groups, self.weights)
 
     @cached
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        "Indices sorted by digest, and the places among them of the records that share theirs with another."
+        low = np.uint64(2 ** len(self).bit_length() - 1)  # a key is the first bits of a digest, and then its index
+        keys = np.sort(self._digests[:, 3] & ~low | np.arange(len(self), dtype=np.uint64))
+        order, close = (keys & low).view(np.int64), _beside((keys[1:] ^ keys[:-1]) <= low)
+        order[close] = order[close][np.lexsort(self._digests[order[close]].T)]
+        return order, close[_beside(~np.diff(self._digests[order[close]], axis=0).any(1))]
+
+    @cached
     def _twins(self) -> tuple[np.ndarray, list[bytes]]:
-        "The records that share their digest with another, and that digest followed by the exact content of each."
-        twins = np.flatnonzero(pd.Series(self._digests[:, 0]).duplicated(keep=False))
+        "Those records, and for each its digest followed by its exact content."
+        twins = self._sorted[0][self._sorted[1]]
         exact = self.x.rows(twins).contents(exact=True) if len(twins) else ()
-        return twins, [digest.tobytes() + bytes(content) for digest, content in zip(self._digests[twins], exact)]
+        return twins, list(map(add, Messages.of(self._digests[twins]), map(bytes, exact)))
 
     @cached
     def identity(self) -> np.ndarray:
         "The digest of each record, whose first word is its contributor's, if any. Further copies get their own."
-        found, copies = self._digests.copy(), Counter[bytes]()
-        for twin, content in zip(*self._twins):
-            if earlier := copies[content]:
-                found[twin] = np.frombuffer(hashlib.sha256(content[:32] + b"copy %d" % earlier).digest(), "<u8")
-            copies[content] += 1
+        (twins, exact), found = self._twins, self._digests
+        counters: dict[bytes, Iterator[int]] = defaultdict(count)
+        if (earlier := np.fromiter(map(next, map(counters.__getitem__, exact)), int, len(twins))).any():
+            found, later = found.copy(), twins[earlier > 0]
+            marks = Pieces.of([b"copy %d" % number for number in range(earlier.max() + 1)])
+            copies = Messages(found[later].view(np.uint8), earlier[earlier > 0, None], marks)
+            found[later] = hashed([copies], np.zeros((len(later), 0)))
         return found if self.groups is None else np.c_[self.groups, found[:, 1:]]
 
     @cached
     def order(self) -> np.ndarray:
         "Indices sorted by content. Records that share a digest are told apart by their last digits."
-        (twins, exact), rank = self._twins, np.zeros(len(self), int)
-        rank[twins[sorted(range(len(twins)), key=exact.__getitem__)]] = np.arange(len(twins))
-        order = np.argsort(self._digests[:, 3])  # 64 bits, which tie almost only among twins
-        if (np.diff(self._digests[order, 3]) == 0).any():
-            return np.lexsort((rank, *self._digests.T))
+        (order, places), (twins, exact) = self._sorted, self._twins
+        if not len(twins):
+            return order
+        order, by_content = order.copy(), twins[sorted(range(len(twins)), key=exact.__getitem__)]
+        order[places] = by_content[np.lexsort(self._digests[by_content].T)]
         return order
 
     def fingerprint(self) -> str:
         "A digest of the set of records, whatever their order."
-        return fingerprint(self._digests[self.order])
+        return fingerprint(self._digests.take(self.order, 0))
 
     def exact(self, chosen: Rows = slice(None)) -> str:
         "A digest of the `chosen` places in their `order`, which even the last digit of an input changes."
-        return fingerprint(self._digests[rows := self.order[chosen]], self.x.rows(rows).unrounded())
+        return fingerprint(self._digests.take(rows := self.order[chosen], 0), self.x.rows(rows).unrounded())
 
 # %% ../../nbs/data/06_records.ipynb #fab0adfe
+def _beside(alike: np.ndarray) -> np.ndarray:
+    "The places on either side of each step that is `alike`."
+    return np.flatnonzero(np.r_[alike, False] | np.r_[False, alike])
+
+
 def _with_origin(found: np.ndarray, groups: np.ndarray | None, weights: np.ndarray | None) -> np.ndarray:
     "The digests `found`, with each record's contributor, and any weight but 1, mixed in."
     for extra, usual in ((groups, None), (weights, 1)):
         if extra is not None:
             found, chosen = found.copy(), np.flatnonzero(extra != usual)
-            rows = np.c_[found, extra.view("<u8")][chosen].view("V40").ravel().tolist()
-            mixed = (hashlib.sha256(row).digest() for row in rows)
-            found[chosen] = np.frombuffer(b"".join(mixed), "<u8").reshape(-1, 4)
+            found[chosen] = hashed([Messages.of(found[chosen])], extra[chosen, None])
     return found
 
 # %% ../../nbs/data/06_records.ipynb #db7d67fd
@@ -273,7 +289,8 @@ def standardised_column(x: Inputs) -> Any:
         return None
     tolerance = 1e-3 / len(x) ** 0.5
     with np.errstate(all="ignore"):
-        for place in np.flatnonzero(~(np.abs(x.data.mean(0, dtype=float)) > tolerance) & x.data.any(0)):
+        means = np.einsum("ij->j", x.data, dtype=float) / len(x)  # the quickest sum down a few columns
+        for place in np.flatnonzero(~(np.abs(means) > tolerance) & np.einsum("ij->j", x.data != 0)):
             column = x.data[:, place].astype(float)
             if len(column := column[~np.isnan(column)]) > 2 and abs(column.mean()) < tolerance:
                 scaled = min(abs(column.std(ddof=ddof) - 1) for ddof in (0, 1)) < tolerance

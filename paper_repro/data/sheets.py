@@ -47,7 +47,7 @@ MAX_CELLS = 2 * 10**8
 
 
 def _blocks(reader: Any, above: int, multiline: bool) -> Iterator[tuple[list[list[str]], np.ndarray]]:
-    "Blocks of rows, and the line on which each row starts."
+    "Blocks of rows, and the line on which each row starts. A block has too few lists to wake the garbage collector."
     size, width = 1, 0
     while True:
         before, block = reader.line_num, list[list[str]]()
@@ -61,7 +61,7 @@ def _blocks(reader: Any, above: int, multiline: bool) -> Iterator[tuple[list[lis
         width, heights = width or len(block[0]), [1] * len(block)
         if reader.line_num - before > len(block):
             heights = [_height(row, reader.dialect.delimiter, width, multiline) for row in block]
-        lines, size = above + before + 1 + np.cumsum([0, *heights[:-1]]), 2**14 // max(width, 1) + 1
+        lines, size = above + before + 1 + np.cumsum([0, *heights[:-1]]), min(2**14 // max(width, 1) + 1, 500)
         if 0 in heights:
             raise ValueError(
                 f"line {lines[heights.index(0)]} opens a quote that swallows what look like further rows; close it, "

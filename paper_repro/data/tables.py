@@ -9,8 +9,6 @@ __all__ = ['NUMBER', 'INSTANT', 'Table', 'column_types', 'level_word', 'as_frame
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, repeat
-from operator import getitem
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,6 +16,7 @@ import pandas as pd
 
 from .cells import spelt
 from .inputs import Arrays, Inputs, Rows, finite
+from .messages import Messages, Pieces
 
 # %% ../../nbs/data/03_tables.ipynb #a7e7eff2
 NUMBER, INSTANT = -1, -2
@@ -53,23 +52,19 @@ class Table(Inputs):
         )
         return replace(self, data=values, codes=codes) if self.names or (codes != NUMBER).any() else Arrays(values)
 
-    def contents(self, exact: bool = False) -> Iterator[bytes]:
-        spellings = [*map(json.dumps, self.words), '"\\0"' if exact else '""', '""']
-        cells = np.array([spelling.encode() for spelling in spellings], object)
-
-        def block(start: int) -> Iterator[bytes]:
-            "The numbers of each row, and then a JSON list of its words if it has any."
-            codes, pieces, between = self.codes[start : start + 8192], list[Any](), b"["
-            shown: Any = codes != NUMBER if exact else codes >= 0
-            for column, varies in zip(codes.T, shown.any(0)):
-                pieces += [repeat(between), cells[column].tolist()] * int(varies)
-                between = b", " if varies else between + b'"", '
-            numbers = list(Arrays(self.data[start : start + 8192]).contents(exact))
-            whole = map(b"".join, zip(numbers, *pieces, repeat(between[:-2] + b"]")))
-            wordy: Any = shown.any(1)
-            return whole if wordy.all() else map(getitem, zip(numbers, whole), wordy.tolist())
-
-        return chain.from_iterable(map(block, range(0, len(self), 8192)))
+    def blocks(self, exact: bool = False) -> Iterator[Messages]:
+        "The numbers of each row, and then a JSON list of its words if it has any."
+        shown: Any = (self.codes != NUMBER if exact else self.codes >= 0).T.copy()
+        varying, start = np.flatnonzero(varies := shown.any(1)), 0
+        between = ("[" + ", ".join(np.where(varies, "*", '""')) + "]").split("*")
+        spellings = ["", *between, '"\\0"' if exact else '""', '""', *map(json.dumps, self.words)]
+        pieces = Pieces.of([spelling.encode() for spelling in spellings])
+        for numbers in Arrays(self.data).blocks(exact):
+            rows = slice(start, start := start + len(numbers))
+            places = np.empty((2 * len(varying) + 1, len(numbers)), np.int32)
+            places[::2] = 1 + np.arange(len(between))[:, None]
+            places[1::2] = self.codes[rows].T[varying] + (3 + len(between))  # so that -2 and -1 find theirs
+            yield Messages(numbers.head, (places * shown[varying, rows].any(0)).T, pieces)
 
     def unrounded(self) -> np.ndarray:
         return np.hstack([Arrays(self.data).unrounded().view(np.uint8), self.codes == INSTANT])
@@ -117,13 +112,12 @@ def column_types(table: Table, words: str = "category") -> list[Any]:
     """
 
     def one(column: int, declared: Any) -> Any:
-        codes = table.codes[:, column]
-        numbers = ((codes == NUMBER) & ~np.isnan(table.data[:, column])).any()
         if isinstance(declared, list):
             return {"levels": declared, "ordered": True}
         if declared in (None, "mixed"):
-            dates = (codes == INSTANT).any()
-            declared = words if (codes >= 0).any() or dates and numbers else "date" if dates else "number"
+            dates = ((codes := table.codes[:, column].copy()) == INSTANT).any()
+            mixed = dates and ((codes == NUMBER) & ~np.isnan(table.data[:, column])).any()
+            declared = words if mixed or (codes >= 0).any() else "date" if dates else "number"
         if declared == "category":
             return {"levels": sorted(set(_words(table, column)[1]) - {""}), "ordered": False}
         return "date" if "%" in declared else declared
@@ -162,5 +156,6 @@ def level_word(level: Any) -> str:
 def as_frame(table: Table, types: list[Any], unseen: bool = True) -> pd.DataFrame:
     "A private DataFrame with these `types`. Without `unseen`, a word that is not among a column's levels is a gap."
     return pd.DataFrame(
-        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))}
+        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))},
+        copy=False,
     )

@@ -118,15 +118,16 @@ def prepare(recipe: Recipe, records: Records, points: Inputs | None = None, work
     def run(function: Callable[..., Inputs], *args: object) -> Inputs:
         return isolated(function, *args) if recipe.encoder.extractors else function(*args)
 
-    ordered, identity = records.rows(records.order), recipe.defence.training.identity(records)[records.order]
+    ordered, identity = records.rows(records.order), recipe.defence.training.identity(records)
     x, noise = ordered.x, _training_noise(recipe, False)
     if not recipe.defence.input_noise:
         encoder = (
             recipe.encoder.for_clean_inputs() if recipe.defence.noise and not recipe.noisy_training else recipe.encoder
         )
-        x = run(encoded, encoder, x, noise and partial(record_noise, identity=identity, noise=noise), workers)
+        change = noise and partial(record_noise, identity=identity[records.order], noise=noise)
+        x = run(encoded, encoder, x, change, workers)
     points = points and run(shared_work, recipe, conform(points, recipe), workers)
-    return Job(recipe, x, np.asarray(ordered.y), identity[:, 0].copy(), points, ordered.weights)
+    return Job(recipe, x, np.asarray(ordered.y), identity[records.order, 0], points, ordered.weights)
 
 # %% ../../nbs/ensemble/03_jobs.ipynb #a43cfca9
 Executor = Callable[[Job, Sequence[range], int], Iterator[Done]]

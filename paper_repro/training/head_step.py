@@ -6,12 +6,13 @@
 __all__ = ['compiled', 'ZERO', 'ONE', 'Head']
 
 # %% ../../nbs/training/12_head_step.ipynb #3475120b
-from contextlib import suppress
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite.ir import FunctionType, VoidType
+
+from ..common.compiling import kept
 
 # %% ../../nbs/training/12_head_step.ipynb #dff69298
 compiled = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy", forceinline=True)
@@ -132,8 +133,7 @@ def _step(
             weight[c, j] -= rate * weight_sum[c, j]
 
 
-with suppress(RuntimeError):  # where no folder is writable, each process compiles it again
-    _step.enable_caching()
+kept(_step)
 
 # %% ../../nbs/training/12_head_step.ipynb #09366ee9
 class Head:

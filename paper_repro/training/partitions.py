@@ -33,9 +33,9 @@ def least_squares(x: Any, Y: np.ndarray, share: np.ndarray, ridge: float) -> tup
     "Float32 weights (outputs, features) and a bias, for the centred targets `Y`, with rows weighted by `share`."
     if sparse.issparse(x):
         return _sparse_least_squares(x.tocsr(), Y, share, ridge)
-    x = x.astype(float).clip(-1e100, 1e100)  # so that no square overflows
+    x = x.clip(-1e100, 1e100, dtype=float)  # so that no square overflows
     centre, root = share @ x, np.sqrt(share)[:, None]
-    X, Y = root * (x - centre), root * Y
+    X, Y = np.multiply(np.subtract(x, centre, out=x), root, out=x), root * Y
     wide = len(X) < X.shape[1]
     gram = X @ X.T if wide else X.T @ X
     gram.flat[:: len(gram) + 1] += ridge * gram.trace() / len(X) + 1e-30
@@ -75,12 +75,17 @@ def _sparse_least_squares(rows: Any, Y: np.ndarray, share: np.ndarray, ridge: fl
     return weight, -(weight[:, used] @ centre)
 
 # %% ../../nbs/training/02_partitions.ipynb #e86e5770
+def _by_column(x: Inputs) -> np.ndarray:
+    "A table's numbers, stored column by column, along which NumPy then works several times as fast."
+    return np.asfortranarray(x.prepared(Table.of).data)
+
+
 def column_words(x: Inputs) -> list[tuple[np.ndarray, list[str]]]:
     "For each column: the place of each row's word among the different ones, and those. No word is the empty one."
     table = Table.of(x)
     found: list[tuple[np.ndarray, list[str]]] = [(np.zeros(0, int), [])] * table.codes.shape[1]
-    for column in np.flatnonzero((table.codes >= 0).any(0)):
-        codes, places = np.unique(np.maximum(table.codes[:, column], -1), return_inverse=True)
+    for column in np.flatnonzero((by_column := table.codes.T.copy()).max(1, initial=-1) >= 0):
+        places, codes = pd.factorize(np.maximum(by_column[column], -1), sort=True)
         found[column] = places, [""] * int(codes[0] < 0) + table.words[codes[codes >= 0]].tolist()
     return found
 
@@ -103,7 +108,7 @@ class TableModel(Model):
 
     def numbers(self, x: Inputs) -> np.ndarray:
         "The features that come from numbers. Those of a gap are 0."
-        z = (x.prepared(Table.of).data.clip(-1e300, 1e300) - self.mean) / self.deviation
+        z = (x.prepared(_by_column).clip(-1e300, 1e300) - self.mean) / self.deviation
         found = np.hstack([(z.clip(*ramp) - origin) * sign for ramp, origin, sign in zip(self.ramps, *self.origins())])
         return np.nan_to_num(found, copy=False) if np.isnan(z).any() else found
 
@@ -114,12 +119,15 @@ class TableModel(Model):
             if (place := dict(zip(known, places))) and words:
                 found.append(np.array(list(map(place.get, keys(words), repeat(-1))))[rows])
         chosen, width = np.array(found, int).reshape(-1, len(x)), next(places)
-        ones = np.nonzero(chosen >= 0)[1], chosen[chosen >= 0]
+        first = numbers.shape[1]
         if width > 500:
-            hot = sparse.csr_array((np.ones(len(ones[0])), ones), (len(x), width))
-            return sparse.hstack([sparse.csr_array(numbers), hot], "csr")
-        (dense := np.zeros((len(x), width)))[ones] = 1
-        return np.hstack([numbers, dense])
+            values = np.hstack([numbers, chosen.T >= 0])
+            columns = np.hstack([np.broadcast_to(np.arange(first), numbers.shape), first + chosen.T])
+            starts = np.r_[0, np.count_nonzero(used := values != 0, 1).cumsum()]
+            return sparse.csr_array((values[used], columns[used], starts), (len(x), first + width))
+        dense = np.zeros((len(x), first + width + 1), order="F")  # the last column takes the unknown words
+        dense[:, :first], dense[np.arange(len(x)), np.where(chosen < 0, -1, first + chosen)] = numbers, 1
+        return dense[:, :-1]
 
     def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The slopes (columns, ramps, outputs), what a gap in each column adds, and the bias, for `TableStack`."
@@ -191,7 +199,7 @@ class TableHead(SubsetLearner):
 
     def blank(self, task: Task) -> TableModel:
         "A model with the scales and the words of these records, and no weights yet."
-        cells, words = task.x.prepared(Table.of).data, task.x.prepared(column_words)
+        cells, words = task.x.prepared(_by_column), task.x.prepared(column_words)
         if not (filled := np.isfinite(cells)).any() and not any(found for _, found in words):
             raise ValueError("all its cells are missing, NaN or infinite")
         given, sizes = np.where(filled, cells, 0).clip(-1e100, 1e100), filled.sum(0).clip(1)

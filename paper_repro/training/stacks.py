@@ -8,18 +8,17 @@ __all__ = ['TableStack']
 # %% ../../nbs/training/01a_stacks.ipynb #edd5bef5
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import count
 from typing import Any
 
-import numba
 import numpy as np
 from scipy import sparse
 
+from ..common.compiling import array, compiled
 from ..data.cells import keys
 
 # %% ../../nbs/training/01a_stacks.ipynb #cedd55a4
-@numba.njit(nogil=True)
+@compiled(*(array("float64", axes) for axes in (2, 2, 2, 2, 4, 3, 3)))
 def _add_numbers(cells: Any, mean: Any, scale: Any, ramps: Any, slopes: Any, gaps: Any, out: Any) -> None:
     models = out.shape[2]
     z = np.empty(models)
@@ -38,11 +37,6 @@ def _add_numbers(cells: Any, mean: Any, scale: Any, ramps: Any, slopes: Any, gap
                 for c in range(out.shape[1]):
                     for m in range(models):
                         out[i, c, m] += slopes[j, k, c, m] * min(max(z[m], low), high)
-
-
-with suppress(RuntimeError):  # where no folder is writable, each process compiles it again
-    _add_numbers.enable_caching()
-_add_numbers.compile(tuple(numba.types.Array(numba.float64, axes, "C") for axes in (2, 2, 2, 2, 4, 3, 3)))
 
 # %% ../../nbs/training/01a_stacks.ipynb #84ed8d16
 def _by_word(models: Sequence[Any], column: int) -> tuple[dict[str, int], Any]:
