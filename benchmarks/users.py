@@ -6,6 +6,7 @@ The times are CPU seconds, and the memory is what a side adds to the process at 
 
 import argparse
 import gc
+import os
 import pickle
 import subprocess
 import sys
@@ -77,8 +78,8 @@ def loop(model, x, y, partitions):
     return [clone(model).fit(x[i::partitions], y[i::partitions]) for i in range(partitions)]
 
 
-def table(rows, towns=20):
-    x = pd.DataFrame(RNG.normal(size=(rows := int(rows), 8)).round(3)).add_prefix("x")
+def table(rows, towns=20, decimals=3):
+    x = pd.DataFrame(RNG.normal(size=(rows := int(rows), 8)).round(decimals)).add_prefix("x")
     x = x.assign(
         town=np.char.add("town", RNG.integers(towns, size=rows).astype(str)), job=RNG.choice(list("abc"), rows)
     )
@@ -134,6 +135,9 @@ def files(scale, folder):
     flags = "--classes 2 --partitions 100 --workers 1 --model TableHead() --out"
     _, models = compare("`fit` on a CSV file", lambda: run("fit", data, flags, folder / "model"), fit)
     compare("`predict` on it", lambda: run("predict", folder / "model", data), predict)
+    x, y = table(200_000 * scale, decimals=15)
+    x.assign(label=y).to_csv(data, index=False)
+    compare("`fit` on a CSV file whose numbers all differ", lambda: run("fit", data, flags, folder / "other"), fit)
 
 
 def photos(scale, folder):
@@ -269,6 +273,7 @@ def main():
     parser.add_argument("--here", action="store_true", help="run one job at one scale in this process")
     args = parser.parse_args()
     if args.here:
+        os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # one thread for the neighbour search too
         with paper_repro.in_this_process(), threadpool_limits(1), TemporaryDirectory() as small:
             with redirect_stdout(StringIO()):
                 JOBS[args.jobs[0]](WARM_UP, Path(small))

@@ -89,7 +89,7 @@ def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -
 # %% ../../nbs/data/01b_hashing.ipynb #47cf7273
 def short_digests(head: np.ndarray, places: np.ndarray, pool: np.ndarray, starts: np.ndarray, tail: np.ndarray) -> Any:
     "The digest of each row, as four 64-bit words, or `None`. Piece `i` is `pool[starts[i] : starts[i + 1]]`."
-    pieces = sum(int((starts[1:][column] - starts[column]).max()) for column in places.T)
+    pieces = (starts[1:].take(places.T) - starts.take(places.T)).max(1).sum()
     if head.shape[1] + pieces + tail.shape[1] + 9 > LONGEST:
         return None
     out = np.empty((len(head), 8), np.uint32)

@@ -193,8 +193,10 @@ class Records:
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
         "Indices sorted by digest, and the places among them of the records that share theirs with another."
         low = np.uint64(2 ** len(self).bit_length() - 1)  # a key is the first bits of a digest, and then its index
-        keys = np.sort(self._digests[:, 3] & ~low | np.arange(len(self), dtype=np.uint64))
-        order, close = (keys & low).view(np.int64), _beside((keys[1:] ^ keys[:-1]) <= low)
+        keys = self._digests[:, 3] & ~low
+        keys |= np.arange(len(self), dtype=np.uint64)
+        keys.sort()
+        close, order = _beside((keys[1:] ^ keys[:-1]) <= low), np.bitwise_and(keys, low, out=keys).view(np.int64)
         order[close] = order[close][np.lexsort(self._digests[order[close]].T)]
         return order, close[_beside(~np.diff(self._digests[order[close]], axis=0).any(1))]
 
@@ -290,7 +292,8 @@ def standardised_column(x: Inputs) -> Any:
     tolerance = 1e-3 / len(x) ** 0.5
     with np.errstate(all="ignore"):
         means = np.einsum("ij->j", x.data, dtype=float) / len(x)  # the quickest sum down a few columns
-        for place in np.flatnonzero(~(np.abs(means) > tolerance) & np.einsum("ij->j", x.data != 0)):
+        centred = np.flatnonzero(~(np.abs(means) > tolerance))
+        for place in centred[x.data.take(centred, 1).any(0)]:
             column = x.data[:, place].astype(float)
             if len(column := column[~np.isnan(column)]) > 2 and abs(column.mean()) < tolerance:
                 scaled = min(abs(column.std(ddof=ddof) - 1) for ddof in (0, 1)) < tolerance

@@ -98,10 +98,10 @@ class Table(Inputs):
 def _words(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     "Each cell's place in a list of words. A gap is the empty word, and other cells that are no words are spelt out."
     values, codes = table.data[:, column], table.codes[:, column].astype(np.int64)
-    others = np.flatnonzero((codes < 0) & ~np.isnan(values))
+    others = (wordless := np.flatnonzero(codes < 0))[~np.isnan(values[wordless])]
     extra = list(map(spelt, values[others].tolist(), (codes[others] == INSTANT).tolist()))
-    codes[codes < 0], codes[others] = -1, -2 - np.arange(len(others))
-    places, used = pd.factorize(codes)
+    codes[wordless], codes[others] = -1, -2 - np.arange(len(others))
+    places, used = pd.factorize(codes, size_hint=64)
     return places, [table.words[code] if code >= 0 else extra[-2 - code] if code < -1 else "" for code in used.tolist()]
 
 
@@ -145,7 +145,10 @@ def _column(table: Table, column: int, kind: Any, unseen: bool) -> Any:
     new = sorted(set(words) - places.keys() - {""}) * unseen
     places |= {word: place for place, word in enumerate(new, len(kind["levels"]))}
     codes = np.array([places.get(word, -1) for word in words], int)[rows]
-    return pd.Categorical.from_codes(codes, [*kind["levels"], *new], kind["ordered"])
+    levels = [*kind["levels"], *new]
+    if set(map(type, levels)) == {str}:  # encoders read Python's strings faster than Arrow's
+        levels = pd.Index(levels, object)
+    return pd.Categorical.from_codes(codes, levels, kind["ordered"], validate=False)
 
 
 def level_word(level: Any) -> str:
@@ -156,6 +159,5 @@ def level_word(level: Any) -> str:
 def as_frame(table: Table, types: list[Any], unseen: bool = True) -> pd.DataFrame:
     "A private DataFrame with these `types`. Without `unseen`, a word that is not among a column's levels is a gap."
     return pd.DataFrame(
-        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))},
-        copy=False,
+        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))}
     )

@@ -9,6 +9,7 @@ __all__ = ['Index', 'NeighbourIndex']
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,14 +27,16 @@ def _vectors(x: Inputs, rule: Any) -> Any:
 
 
 def _columns(vectors: Any, chosen: np.ndarray) -> np.ndarray:
-    return vectors[:, chosen].toarray() if sparse.issparse(vectors) else vectors.compress(chosen, 1)
+    if sparse.issparse(vectors):
+        return vectors[:, chosen].toarray()
+    return vectors if chosen.all() else vectors.compress(chosen, 1)
 
 
-def _kernel() -> Any:
-    "The compiled product. Importing it is slow and takes a lock, so an index does that when it is made."
-    from paper_repro.training import products
+def _kernels() -> Any:
+    "The compiled loops. Importing them is slow and takes a lock, so an index does that when it is made."
+    from paper_repro.training import products, selection
 
-    return products
+    return SimpleNamespace(products=products, selection=selection)
 
 
 class _ByUse:
@@ -41,14 +44,17 @@ class _ByUse:
 
     def __init__(self, vectors: Any) -> None:
         self.count, self.common = vectors.shape[0], (vectors != 0).sum(0, dtype=np.int32) > vectors.shape[0] / 40
-        self.panels, self.rare = _kernel().in_panels(_columns(vectors, self.common)), self._rest(vectors).T.tocsr()
+        self.panels, self.rare = (
+            _kernels().products.in_panels(_columns(vectors, self.common)),
+            self._rest(vectors).T.tocsr(),
+        )
 
     def _rest(self, vectors: Any) -> Any:
         return sparse.csr_array(vectors[:, ~self.common] if self.common.any() else vectors, dtype=np.int32)
 
     def times(self, points: Any, spare: np.ndarray | None = None) -> np.ndarray:
         "The product of each of `points` with each record."
-        found = _kernel().products(_columns(points, self.common), self.panels, spare)[:, : self.count]
+        found = _kernels().products.products(_columns(points, self.common), self.panels, spare)[:, : self.count]
         if self.rare.nnz:
             found += (self._rest(points) @ self.rare).toarray()
         return found
@@ -63,7 +69,7 @@ class Index(Model):
     sizes: np.ndarray
 
     def __post_init__(self) -> None:
-        _kernel()
+        _kernels()
 
     def __reduce__(self) -> Any:
         return Index, (self.rule, self.vectors, self.sizes)
@@ -79,27 +85,19 @@ class Index(Model):
 
     @cached
     def _labels(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.sizes), dtype=np.int32 if len(self.sizes) <= 64 else np.int64), self.sizes)
-
-    def _nearest(self, row: np.ndarray) -> np.ndarray:
-        bits, wanted, labels = (len(self.sizes) - 1).bit_length(), 2 * self.rule.k, self._labels
-        if (rank := int(wanted / 16 + wanted**0.5)) < len(row) / 64:
-            reaching = np.flatnonzero(row >= np.partition(row[::16], -rank)[-rank])
-            row, labels = (row[reaching], labels[reaching]) if len(reaching) >= wanted else (row, labels)
-        keys = labels - np.left_shift(row, bits, dtype=labels.dtype)
-        if 2 * wanted < len(keys):
-            keys = np.partition(keys, wanted)[:wanted]
-        return np.sort(keys)[:wanted] & 2**bits - 1
+        return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self.sizes)
 
     def _judge(self, points: Any) -> np.ndarray:
         step, found = int(np.clip(2**24 // self._split.count, 4, 64)), []
         spare = np.empty(
-            (min(step, points.shape[0]) + _kernel().POINTS) * (self._split.count + _kernel().PANEL), np.int32
+            (min(step, points.shape[0]) + _kernels().products.POINTS) * (self._split.count + _kernels().products.PANEL),
+            np.int32,
         )
         for start in range(0, points.shape[0], step):
             products = self._split.times(points[start : start + step], spare)
             if self.rule.k:
-                found.append(self.rule.from_nearest(np.stack(list(map(self._nearest, products))), self.sizes))
+                nearest = [_kernels().selection.nearest_labels(row, self._labels, 2 * self.rule.k) for row in products]
+                found.append(self.rule.from_nearest(np.stack(nearest), self.sizes))
             else:
                 found.append(self.rule.from_near(self._within(products), self.sizes))
         return np.concatenate(found)

@@ -30,8 +30,8 @@ def window_radius(labels: np.ndarray, top: np.ndarray, k: int, sizes: np.ndarray
     labels = labels.astype(np.min_scalar_type(len(sizes)))
     own, rival, counts = (np.full((points, labels.shape[1] + 1), -(2**30), np.int32) for _ in range(3))
     for c, size in enumerate(sizes.tolist()):
-        counts[:, 0] = 0
-        np.cumsum(labels == c, 1, out=counts[:, 1:])
+        counts[:, 0], counts[:, 1:] = 0, labels == c
+        np.cumsum(counts, 1, dtype=np.int32, out=counts)
         counts *= scale
         counts -= size
         own[top == c], counts[top == c] = counts[top == c], -(2**30)

@@ -58,7 +58,10 @@ Done = tuple[Group, list[Evidence], float]
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    "A `recipe` with its sorted, encoded records. Make it with `prepare`. `folder` is for checkpoints."
+    """A `recipe` with its sorted, encoded records. Make it with `prepare`. `folder` is for checkpoints.
+
+    With an `order`, `x` is as it was given, and each model's records are sorted as they are picked.
+    """
 
     recipe: Recipe
     x: Inputs
@@ -66,6 +69,7 @@ class Job:
     hashes: np.ndarray
     points: Inputs | None = None
     weights: np.ndarray | None = None
+    order: np.ndarray | None = None
     keep: bool = True
     unchanged: frozenset[int] = frozenset()  # models that the caller already has
     folder: Path | None = None
@@ -80,7 +84,8 @@ class Job:
             [s.training.mechanism for s in recipe.stops],
         )
         for model, (members, rng) in zip(indices, recipe.members(self.hashes, indices)):
-            x = self.x if isinstance(members, slice) and members == slice(None) else self.x.rows(members)
+            rows = members if self.order is None else self.order[members]
+            x = self.x if isinstance(rows, slice) and rows == slice(None) else self.x.rows(rows)
             if training.input_noise and len(x):
                 add = partial(input_noise, rng=stream(seed, Purpose.INPUT_NOISE, model), noise=training.input_noise)
                 x = encoded(recipe.encoder, x, add, keep=False)
@@ -118,16 +123,17 @@ def prepare(recipe: Recipe, records: Records, points: Inputs | None = None, work
     def run(function: Callable[..., Inputs], *args: object) -> Inputs:
         return isolated(function, *args) if recipe.encoder.extractors else function(*args)
 
-    ordered, identity = records.rows(records.order), recipe.defence.training.identity(records)
-    x, noise = ordered.x, _training_noise(recipe, False)
-    if not recipe.defence.input_noise:
-        encoder = (
-            recipe.encoder.for_clean_inputs() if recipe.defence.noise and not recipe.noisy_training else recipe.encoder
-        )
-        change = noise and partial(record_noise, identity=identity[records.order], noise=noise)
+    order, identity = records.order, recipe.defence.training.identity(records)
+    noise, encoder = _training_noise(recipe, False), recipe.encoder
+    as_given = recipe.defence.training.size and not (noise or encoder.extractors or encoder.shape)  # one copy less
+    x = records.x if as_given else records.x.rows(order)
+    if not (as_given or recipe.defence.input_noise):
+        encoder = encoder.for_clean_inputs() if recipe.defence.noise and not recipe.noisy_training else encoder
+        change = noise and partial(record_noise, identity=identity[order], noise=noise)
         x = run(encoded, encoder, x, change, workers)
     points = points and run(shared_work, recipe, conform(points, recipe), workers)
-    return Job(recipe, x, np.asarray(ordered.y), identity[records.order, 0], points, ordered.weights)
+    y, weights = np.asarray(records.y)[order], None if records.weights is None else records.weights[order]
+    return Job(recipe, x, y, identity[order, 0], points, weights, order if as_given else None)
 
 # %% ../../nbs/ensemble/03_jobs.ipynb #a43cfca9
 Executor = Callable[[Job, Sequence[range], int], Iterator[Done]]

@@ -223,7 +223,8 @@ class DPA(TrainingMechanism):
     def members(
         self, hashes: np.ndarray, models: range, rngs: Sequence[np.random.Generator]
     ) -> list[np.ndarray | slice]:
-        bucket = (hashes % np.uint64(self.partitions)).astype(np.min_scalar_type(self.partitions))
+        size = np.uint64(self.partitions)  # NumPy divides far faster than it takes a remainder
+        bucket = (hashes - hashes // size * size).astype(np.min_scalar_type(self.partitions))
         return [np.flatnonzero(bucket == model) for model in models]
 
     @property

@@ -29,12 +29,15 @@ def signed_root(values: np.ndarray) -> np.ndarray:
 def whole_vectors(x: Inputs, root: bool = False) -> np.ndarray:
     "The direction of each input, or of its `signed_root`, as int16."
 
-    def part(start: int) -> np.ndarray:
-        rows = x.rows(slice(start, start + 128)).numbers().reshape(-1, x.width)
-        return np.rint(unit_length(signed_root(rows) if root else rows) * stretch(x.width)).astype(np.int16)
+    vectors, step = np.empty((len(x), x.width), np.int16), max(2**16 // x.width, 1)
+
+    def fill(start: int) -> None:
+        rows = x.rows(chosen := slice(start, start + step)).numbers().reshape(-1, x.width)
+        vectors[chosen] = np.rint(unit_length(signed_root(rows) if root else rows) * stretch(x.width))
 
     with ThreadPoolExecutor(cpu_count()) as pool:
-        return np.concatenate(list(pool.map(part, range(0, len(x), 128))))
+        list(pool.map(fill, range(0, len(x), step)))
+    return vectors
 
 # %% ../../nbs/training/18_directions.ipynb #f64a6ddb
 def sparse_whole_vectors(x: Sparse, root: bool = False) -> Any:

@@ -147,16 +147,21 @@ class Estimator(SubsetLearner):
         return not any(getattr(part, "enable_categorical", False) for part in self._parts)
 
     @cached
-    def _start(self) -> tuple[Any, list[str]]:
-        "The estimator that each model is a deep copy of, and the names of its seeds."
+    def _start(self) -> tuple[Any, list[tuple[Any, str]]]:
+        "The estimator that each model is a deep copy of, and for each seed in it: the part that has it, and its name."
         model = deepcopy(self.unfitted)
         for part in contents(model, lambda item: package(type(item)) == "lightgbm" and hasattr(item, "get_params")):
             part.set_params(deterministic=True, n_jobs=1, force_col_wise=not part.get_params().get("force_row_wise"))
-        return model, [name for name in model.get_params() if name.endswith("random_state")]
+        parts = model.get_params()
+        seeds = [name.rpartition("__") for name in parts if name.endswith("random_state")]
+        return model, [
+            (parts[path], name) if path in parts else (model, path + mark + name) for path, mark, name in seeds
+        ]
 
     def train(self, task: Task) -> Iterator[Model]:
-        model, labels, types = deepcopy(self._start[0]), task.classes, None
-        model.set_params(**{name: int(task.rng.integers(2**31)) for name in self._start[1]})
+        (model, seeds), labels, types = deepcopy(self._start), task.classes, None
+        for part, name in seeds:
+            part.set_params(**{name: int(task.rng.integers(2**31))})
         if labels and "xgboost" in {package(type(part)) for part in self._parts}:
             labels = tuple(np.argsort(np.argsort(~np.isin(range(len(labels)), task.y), kind="stable")).tolist())
         if isinstance(task.x, Table):

@@ -219,7 +219,8 @@ def value_of(logits: np.ndarray) -> np.ndarray:
 def unit_length(rows: np.ndarray) -> np.ndarray:
     "Each of `rows` scaled to length 1, as float32. No value can overflow on the way, and zeros stay zeros."
     rows = rows / np.maximum(np.abs(rows).max(1, keepdims=True), np.finfo(rows.dtype).tiny).astype(float)
-    return (rows / np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1)[:, None]).astype(np.float32)
+    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1)[:, None]
+    return rows.astype(np.float32)
 
 
 @dataclass(eq=False)

@@ -6,7 +6,6 @@
 __all__ = ['PANEL', 'POINTS', 'in_panels', 'products']
 
 # %% ../../nbs/training/18a_products.ipynb #1cbc0145
-from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -14,6 +13,8 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+
+from ..common.compiling import array, compiled
 
 # %% ../../nbs/training/18a_products.ipynb #96886372
 PANEL, POINTS = 48, 4
@@ -28,8 +29,11 @@ def _padded(vectors: np.ndarray, rows: int) -> np.ndarray:
 
 def in_panels(records: np.ndarray) -> np.ndarray:
     "Int16 `records` as (panels, pairs of features, records of a panel)."
-    pairs = _padded(records, PANEL)
-    return pairs.reshape(len(pairs) // PANEL, PANEL, pairs.shape[1]).transpose(0, 2, 1).copy()
+    panels = np.empty((-(-len(records) // PANEL), -(-records.shape[1] // 2), PANEL), np.int32)
+    for start in range(0, len(panels), 16):
+        pairs = _padded(records[start * PANEL : (start + 16) * PANEL], PANEL)
+        panels[start : start + 16] = pairs.reshape(len(pairs) // PANEL, PANEL, pairs.shape[1]).transpose(0, 2, 1)
+    return panels
 
 # %% ../../nbs/training/18a_products.ipynb #052c3b79
 def _lanes(context: Any) -> int:
@@ -74,18 +78,13 @@ def _tiles(_: Any, points: Any = None, panel: Any = None, out: Any = None, pairs
     return numba.void(*[numba.intp] * 5), emit
 
 # %% ../../nbs/training/18a_products.ipynb #a4c70bf9
-@numba.njit(nogil=True)
+@compiled(array("int32", 2), array("int32", 3), array("int32", 2))
 def _multiply(points: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
     for j in range(len(panels)):
         for i in range(0, len(points), POINTS):
             corner = out.ctypes.data + 4 * (i * out.shape[1] + j * PANEL)
             first, panel = points.ctypes.data + i * points.strides[0], panels.ctypes.data + j * panels.strides[0]
             _tiles(np.intp(first), np.intp(panel), np.intp(corner), points.shape[1], out.shape[1])
-
-
-with suppress(RuntimeError):  # where no folder is writable, each process compiles it again
-    _multiply.enable_caching()
-_multiply.compile((numba.int32[:, ::1], numba.int32[:, :, ::1], numba.int32[:, ::1]))
 
 
 def products(points: np.ndarray, panels: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:
