@@ -22,8 +22,10 @@ from ..training.directions import sparse_whole_vectors, stretch, whole_vectors
 from ..training.learners import Ballots, Learner, Model, State, Task
 
 # %% ../../nbs/defences/04_neighbour_search.ipynb #9ae4464a
-def _vectors(x: Inputs, rule: Any) -> Any:
-    return sparse_whole_vectors(x, rule.root) if isinstance(x, Sparse) else whole_vectors(x, rule.root)
+def _vectors(x: Inputs, rule: Any, order: np.ndarray | None = None) -> Any:
+    if isinstance(x, Sparse):
+        return sparse_whole_vectors(x if order is None else x.rows(order), rule.root)
+    return whole_vectors(x, rule.root, order)
 
 
 def _columns(vectors: Any, chosen: np.ndarray) -> np.ndarray:
@@ -125,7 +127,7 @@ class NeighbourIndex(Learner):
     has_scores: ClassVar[bool] = False
 
     def train(self, task: Task) -> Iterator[Model]:
-        vectors = _vectors(task.x, task.stops[-1])[np.argsort(task.y, kind="stable")]
+        vectors = _vectors(task.x, task.stops[-1], np.argsort(task.y, kind="stable"))
         yield Index(task.stops[-1], vectors, np.bincount(task.y, minlength=len(task.classes)))
 
     def restore(self, state: State, task: Task) -> Model:

@@ -26,13 +26,14 @@ def signed_root(values: np.ndarray) -> np.ndarray:
     return np.copysign(np.sqrt(np.abs(values), dtype=float), values)
 
 
-def whole_vectors(x: Inputs, root: bool = False) -> np.ndarray:
-    "The direction of each input, or of its `signed_root`, as int16."
+def whole_vectors(x: Inputs, root: bool = False, order: np.ndarray | None = None) -> np.ndarray:
+    "The direction of each input, or of its `signed_root`, as int16. They come in this `order`, if one is given."
 
     vectors, step = np.empty((len(x), x.width), np.int16), max(2**16 // x.width, 1)
 
     def fill(start: int) -> None:
-        rows = x.rows(chosen := slice(start, start + step)).numbers().reshape(-1, x.width)
+        chosen = slice(start, start + step)
+        rows = x.rows(chosen if order is None else order[chosen]).numbers().reshape(-1, x.width)
         vectors[chosen] = np.rint(unit_length(signed_root(rows) if root else rows) * stretch(x.width))
 
     with ThreadPoolExecutor(cpu_count()) as pool:
