@@ -1,5 +1,6 @@
 """Time each hand-written kernel beside the library call that would take its place, on one core."""
 
+import hashlib
 import timeit
 from contextlib import nullcontext
 
@@ -10,6 +11,8 @@ from scipy.special import softmax
 
 from paper_repro import in_this_process
 from paper_repro.common.randomness import one_thread
+from paper_repro.data.hashing import short_digests
+from paper_repro.data.messages import Messages
 from paper_repro.data.records import as_inputs
 from paper_repro.training.backbones import resnet18
 from paper_repro.training.batches import BLOCK, fill_normal, poisson_batches
@@ -18,6 +21,7 @@ from paper_repro.training.head_step import Head
 from paper_repro.training.learners import Task
 from paper_repro.training.one_pixel import one_pixel_shortcut
 from paper_repro.training.products import in_panels, products
+from paper_repro.training.selection import nearest_labels
 
 RECORDS, WIDTH, CLASSES, BATCH = 60_000, 512, 10, 128
 RNG = np.random.default_rng(0)
@@ -80,6 +84,25 @@ def table_heads():
     compare("50 table heads", lambda: stack(x), lambda: [m.matrix(x) @ m.weight.T + m.bias for m in models], 5)
 
 
+def hashes():
+    rows, labels = Messages.of(RNG.random((8192, 10), np.float32)), RNG.integers(256, size=(8192, 8), dtype=np.uint8)
+    strings = [message + bytes(label) for message, label in zip(rows, labels)]
+
+    def compiled():
+        short_digests(rows.head, rows.places, *rows.pieces[1:], labels)
+
+    compare("8,192 digests", compiled, lambda: [hashlib.sha256(each).digest() for each in strings], 20)
+
+
+def nearest():
+    row, labels = RNG.normal(0, 2**20, RECORDS).astype(np.int32), np.arange(RECORDS, dtype=np.int32) % CLASSES
+
+    def by_numpy():
+        return np.sort(np.partition(labels - (row << 4), 4000)[:4000]) & 15
+
+    compare("the 4,000 nearest", lambda: nearest_labels(row, labels, 4000), by_numpy, 200)
+
+
 def last_stage():
     model, images = resnet18(CLASSES, pretrained=False), torch.rand(BATCH, 3, 32, 32)
 
@@ -92,5 +115,5 @@ def last_stage():
 
 if __name__ == "__main__":
     with in_this_process(), one_thread():
-        for benchmark in (noise, batches, head_step, similarities, table_heads, last_stage):
+        for benchmark in (noise, batches, head_step, similarities, nearest, table_heads, hashes, last_stage):
             benchmark()

@@ -78,4 +78,4 @@ def test_a_plain_fit_and_certify_runs_through_few_modules():
     finally:
         sys.setprofile(None)
     used = sorted(module for module, file in FILES.items() if file in files and not module.startswith("common"))
-    assert 10 < len(used) <= 17, used
+    assert 10 < len(used) <= 18, used

@@ -395,7 +395,7 @@ def test_the_sparse_solver_learns_and_keeps_records_apart(kind):
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csr_array], ids=["dense", "sparse"])
-@pytest.mark.parametrize("rule", [Neighbours(k=40), Neighbours(similarity=0.3)], ids=["nearest", "threshold"])
+@pytest.mark.parametrize("rule", [Neighbours(k=40), Neighbours(similarity=0.3), Neighbours(k=40, root=True)], ids=str)
 def test_one_record_moves_one_neighbours_vote(rule, form):
     """The added record makes the second column a common one, and shifts the sample that suggests the cut-off."""
     rng = np.random.default_rng(0)

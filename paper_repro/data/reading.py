@@ -73,6 +73,9 @@ def _distinct(values: list[Any]) -> tuple[np.ndarray, list[Any]]:
 
 def distinct_cells(column: Any) -> tuple[np.ndarray, list[Any]]:
     "Each row's place in a list of the different cells of `column`."
+    if column.dtype.kind in "biu":
+        places, different = pd.factorize(column)
+        return places, different.tolist()
     if not isinstance(column, Coded):
         return _distinct(list(column) if column.dtype.kind in "mM" else column.tolist())
     places, used = pd.factorize(column.places)

@@ -123,6 +123,7 @@ class NeighbourIndex(Learner):
     "Remembers the training records, for `Neighbours`."
 
     trains_apart: ClassVar[bool] = False
+    reads_in_pieces: ClassVar[bool] = True
     grows: ClassVar[bool] = True
     has_scores: ClassVar[bool] = False
 

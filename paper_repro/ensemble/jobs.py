@@ -19,7 +19,7 @@ from ..common.checks import cached
 from ..common.progress import showing
 from ..common.randomness import Purpose, one_thread, stream
 from ..common.workers import Parcel, isolated
-from ..data.inputs import Inputs
+from ..data.inputs import Arrays, Inputs, Picked, Rows
 from ..data.records import Records
 from ..defences.base import Evidence
 from .recipes import Recipe
@@ -74,6 +74,13 @@ class Job:
     unchanged: frozenset[int] = frozenset()  # models that the caller already has
     folder: Path | None = None
 
+    def _inputs(self, rows: Rows) -> Inputs:
+        if isinstance(rows, slice):
+            return self.x if rows == slice(None) else self.x.rows(rows)
+        if self.recipe.learner.reads_in_pieces and isinstance(self.x, Arrays):
+            return Picked(rows, self.x)
+        return self.x.rows(rows)
+
     def tasks(self, indices: range) -> Iterator[Task]:
         "All that each of these models gets to see."
         recipe, training, seed = self.recipe, self.recipe.defence.training, self.recipe.training_seed
@@ -84,8 +91,7 @@ class Job:
             [s.training.mechanism for s in recipe.stops],
         )
         for model, (members, rng) in zip(indices, recipe.members(self.hashes, indices)):
-            rows = members if self.order is None else self.order[members]
-            x = self.x if isinstance(rows, slice) and rows == slice(None) else self.x.rows(rows)
+            x = self._inputs(members if self.order is None else self.order[members])
             if training.input_noise and len(x):
                 add = partial(input_noise, rng=stream(seed, Purpose.INPUT_NOISE, model), noise=training.input_noise)
                 x = encoded(recipe.encoder, x, add, keep=False)

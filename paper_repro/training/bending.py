@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from ..common.checks import number
 from .learners import Model, State, Task
@@ -30,7 +31,8 @@ class Bent(TableModel):
 
 # %% ../../nbs/training/02a_bending.ipynb #ac5fcade
 def deviations(x: Any, share: np.ndarray) -> np.ndarray:
-    return np.sqrt((share @ (x * x) - (share @ x) ** 2).clip(1e-12))
+    squares = share @ (x * x) if sparse.issparse(x) else np.einsum("i,ij,ij->j", share, x, x)
+    return np.sqrt((squares - (share @ x) ** 2).clip(1e-12))
 
 
 def relevance(x: Any, targets: np.ndarray, share: np.ndarray) -> np.ndarray:
@@ -76,10 +78,11 @@ class BendingHead(TableHead):
         yield replace(model, bias=mean + model.bias)
 
     def solve(self, blank: Bent, x: Any, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
-        "The model that predicts `spread` times the centred `targets` from the features `x`."
+        "The model that predicts `spread` times the centred `targets` from the features `x`, which it uses up."
         scale = relevance(x, targets, share)
         scale[: 2 * len(blank.mean)] *= self.slope
-        weight, bias = least_squares(x * scale, targets, share, self.ridge)
+        scaled = x * scale if sparse.issparse(x) else np.multiply(x, scale, out=x)
+        weight, bias = least_squares(scaled, targets, share, self.ridge)
         return replace(blank, weight=spread * scale * weight, bias=spread * bias)
 
     def restore(self, state: State, task: Task) -> Model:

@@ -103,6 +103,7 @@ class Learner:
     adds_noise: ClassVar[bool] = False  # whether it draws fresh training noise itself
     uses_torch: ClassVar[bool] = False
     reads_texts: ClassVar[bool] = False
+    reads_in_pieces: ClassVar[bool] = False  # whether it asks its inputs only for some `rows` at a time
     has_scores: ClassVar[bool] = True  # whether its models' `values` mean anything
     grows: ClassVar[bool] = False  # whether a model grows with the number of records
     trains_apart: ClassVar[bool] = True  # whether training needs a process that is ours
@@ -319,7 +320,7 @@ class Group:
             classes[:, self.alike] = self._together(x).argmax(1)
         for place, ballots in own.items():
             classes[:, place] = ballots.classes
-        numbers = [own[place].numbers for place in sorted(own) if own[place].numbers is not None]
+        numbers = [found for place in sorted(own) if (found := own[place].numbers) is not None]
         return Ballots(classes, np.stack(numbers, 1) if len(numbers) == len(self.models) else None)
 
     def in_turn(self, x: Inputs, first: int, patient: bool = False) -> Ballots:

@@ -29,17 +29,30 @@ from .learners import Ballots, Linear, Model, State, SubsetLearner, Task, value_
 RIDGE, SHARPNESS = 1.0, 4.0  # the second makes a score of 98% of a perfect fit
 
 
+def _bounded(x: np.ndarray) -> np.ndarray:
+    "A copy in float64, in which no square overflows."
+    return x.clip(-1e100, 1e100, dtype=float)
+
+
 def least_squares(x: Any, Y: np.ndarray, share: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
     "Float32 weights (outputs, features) and a bias, for the centred targets `Y`, with rows weighted by `share`."
     if sparse.issparse(x):
         return _sparse_least_squares(x.tocsr(), Y, share, ridge)
-    x = x.clip(-1e100, 1e100, dtype=float)  # so that no square overflows
-    centre, root = share @ x, np.sqrt(share)[:, None]
-    X, Y = np.multiply(np.subtract(x, centre, out=x), root, out=x), root * Y
-    wide = len(X) < X.shape[1]
-    gram = X @ X.T if wide else X.T @ X
-    gram.flat[:: len(gram) + 1] += ridge * gram.trace() / len(X) + 1e-30
-    weight = (np.linalg.solve(gram, Y).T @ X if wide else np.linalg.solve(gram, X.T @ Y).T).astype(np.float32)
+    wide, root = len(x) < x.shape[1], np.sqrt(share)[:, None]
+    step = len(x) if wide else max(x.shape[1], 2048)  # rows at a time, which then stay in the cache
+    blocks = [slice(start, start + step) for start in range(0, len(x), step)]
+    centre: Any = sum(share[rows] @ _bounded(x[rows]) for rows in blocks)
+    gram: Any = 0
+    moments: Any = 0
+    for rows in blocks:
+        X = _bounded(x[rows])
+        X -= centre
+        X *= root[rows]
+        gram += X @ X.T if wide else X.T @ X
+        moments += root[rows] * Y[rows] if wide else X.T @ (root[rows] * Y[rows])
+    gram.flat[:: len(gram) + 1] += ridge * gram.trace() / len(x) + 1e-30
+    solution = np.linalg.solve(gram, moments).T
+    weight = (solution @ X if wide else solution).astype(np.float32)
     return weight, -(weight @ centre)
 
 
@@ -106,27 +119,32 @@ class TableModel(Model):
         low, high = np.array(self.ramps, float).T[..., None]
         return np.clip(0, low, high), np.where(high > 0, 1, -1)
 
-    def numbers(self, x: Inputs) -> np.ndarray:
-        "The features that come from numbers. Those of a gap are 0."
+    def numbers(self, x: Inputs, room: int = 0) -> np.ndarray:
+        "The features that come from numbers, and then `room` columns of zeros. Those of a gap are 0."
         z = (x.prepared(_by_column).clip(-1e300, 1e300) - self.mean) / self.deviation
-        found = np.hstack([(z.clip(*ramp) - origin) * sign for ramp, origin, sign in zip(self.ramps, *self.origins())])
-        return np.nan_to_num(found, copy=False) if np.isnan(z).any() else found
+        found, gaps = np.zeros((len(z), len(self.ramps) * z.shape[1] + room), order="F"), np.isnan(z)
+        for start, ramp, origin, sign in zip(count(0, z.shape[1]), self.ramps, *self.origins()):
+            part = z.clip(*ramp, out=found[:, start : start + z.shape[1]])
+            part -= origin
+            part *= sign
+            np.copyto(part, 0, where=gaps)
+        return found
 
     def matrix(self, x: Inputs) -> Any:
         "All features, with a 0 or 1 for each known word. With many words, the matrix is sparse."
-        numbers, places, found = self.numbers(x), count(), []
+        places, found = count(), []
         for known, (rows, words) in zip(self.words, x.prepared(column_words)):
             if (place := dict(zip(known, places))) and words:
                 found.append(np.array(list(map(place.get, keys(words), repeat(-1))))[rows])
         chosen, width = np.array(found, int).reshape(-1, len(x)), next(places)
-        first = numbers.shape[1]
+        first = len(self.ramps) * len(self.mean)
         if width > 500:
-            values = np.hstack([numbers, chosen.T >= 0])
-            columns = np.hstack([np.broadcast_to(np.arange(first), numbers.shape), first + chosen.T])
+            values = np.hstack([self.numbers(x), chosen.T >= 0])
+            columns = np.hstack([np.broadcast_to(np.arange(first), (len(x), first)), first + chosen.T])
             starts = np.r_[0, np.count_nonzero(used := values != 0, 1).cumsum()]
             return sparse.csr_array((values[used], columns[used], starts), (len(x), first + width))
-        dense = np.zeros((len(x), first + width + 1), order="F")  # the last column takes the unknown words
-        dense[:, :first], dense[np.arange(len(x)), np.where(chosen < 0, -1, first + chosen)] = numbers, 1
+        dense = self.numbers(x, width + 1)  # the last column takes the unknown words
+        dense[np.arange(len(x)), np.where(chosen < 0, -1, first + chosen)] = 1
         return dense[:, :-1]
 
     def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

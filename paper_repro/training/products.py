@@ -49,13 +49,24 @@ def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     return builder.add(*(builder.shuffle_vector(both, both, half) for half in halves))
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    "A hint to bring `address` into the second-level cache. It reads nothing, so any address will do."
+    kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(hint, [address, *map(cgutils.int32_t, (0, 2, 1))])
+
+
 @numba.extending.intrinsic
-def _tiles(_: Any, points: Any = None, panel: Any = None, out: Any = None, pairs: Any = None, row: Any = None) -> Any:
-    "Multiply 4 `points` by a `panel`, into `out`, whose rows are `row` apart. The first three are addresses."
+def _tiles(_: Any, arguments: Any = None) -> Any:
+    """Multiply 4 `points` by a `panel`, into `out`, whose rows are `row` apart.
+
+    Meanwhile the processor is asked to fetch the memory from `ahead` on. The first four `arguments` are addresses.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (*addresses, pairs, row), lanes, int32, size = arguments, _lanes(context), cgutils.int32_t, cgutils.intp_t
-        points, panel, out = (builder.inttoptr(address, int32.as_pointer()) for address in addresses)
+        (*addresses, pairs, row), lanes = cgutils.unpack_tuple(builder, arguments[0]), _lanes(context)
+        int32, size = cgutils.int32_t, cgutils.intp_t
+        points, panel, out, ahead = (builder.inttoptr(address, int32.as_pointer()) for address in addresses)
         vector = ir.VectorType(int32, lanes)
 
         def place(base: Any, index: Any, stride: Any, offset: Any, kind: Any = vector) -> Any:
@@ -66,6 +77,7 @@ def _tiles(_: Any, points: Any = None, panel: Any = None, out: Any = None, pairs
             columns = range(start, start + 3 * lanes, lanes)
             sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in product(range(POINTS), columns)}
             with cgutils.for_range(builder, pairs) as loop:
+                _prefetch(builder, place(ahead, loop.index, size(4), size(0), cgutils.int8_t))
                 for (i, j), total in sums.items():
                     pair = builder.load(place(points, size(i), pairs, loop.index, int32))
                     first = builder.insert_element(vector(None), pair, int32(0))
@@ -75,7 +87,7 @@ def _tiles(_: Any, points: Any = None, panel: Any = None, out: Any = None, pairs
             for (i, j), total in sums.items():
                 builder.store(builder.load(total), place(out, size(i), row, size(j)), align=4)
 
-    return numba.void(*[numba.intp] * 5), emit
+    return numba.void(numba.types.UniTuple(numba.intp, 6)), emit
 
 # %% ../../nbs/training/18a_products.ipynb #a4c70bf9
 @compiled(array("int32", 2), array("int32", 3), array("int32", 2))
@@ -84,7 +96,8 @@ def _multiply(points: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
         for i in range(0, len(points), POINTS):
             corner = out.ctypes.data + 4 * (i * out.shape[1] + j * PANEL)
             first, panel = points.ctypes.data + i * points.strides[0], panels.ctypes.data + j * panels.strides[0]
-            _tiles(np.intp(first), np.intp(panel), np.intp(corner), points.shape[1], out.shape[1])
+            ahead = np.intp(panel) + panels.strides[0] + i * points.strides[0]
+            _tiles((np.intp(first), np.intp(panel), np.intp(corner), ahead, points.shape[1], out.shape[1]))
 
 
 def products(points: np.ndarray, panels: np.ndarray, spare: np.ndarray | None = None) -> np.ndarray:

@@ -20,7 +20,7 @@ def _cut_off(products: Any, stride: int, wanted: int) -> int:
     bins = np.zeros(2049, np.int32)
     for i in range(0, len(products), stride):
         bins[min(max((2**24 - products[i]) >> 14, 0), 2048)] += 1
-    last = np.searchsorted(np.cumsum(bins), wanted)
+    last = int(np.searchsorted(np.cumsum(bins), wanted))
     return 2**24 + 1 - (last + 1 << 14) if last < 2048 else -(2**31)
 
 # %% ../../nbs/training/18b_selection.ipynb #12f2bf02

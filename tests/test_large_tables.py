@@ -1,0 +1,80 @@
+"""The routes that only large tables take give what the plain ones give, and one record still changes one model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+from paper_repro import DPA, CertifiedClassifier
+from paper_repro.data import messages
+from paper_repro.data.inputs import digests
+from paper_repro.data.records import as_records, with_origin
+from paper_repro.training.learners import Group, Scored
+from paper_repro.training.pairs import PairHead
+from paper_repro.training.partitions import TableHead, least_squares
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+CELLS = np.array(["Lyon", "Zürich*", "x" * 70, None, 3, "2020-01-01"], object)
+
+
+def table(size, seed=0):
+    rng = np.random.default_rng(seed)
+    x = pd.DataFrame({"a": rng.normal(size=size).round(1), "b": rng.choice(CELLS, size), "c": rng.random(size) < 0.5})
+    return x, (x.a + rng.normal(size=size) > 0).to_numpy() * 1
+
+
+def compile_from(monkeypatch, size):
+    for name in ("SOME", "MANY"):
+        monkeypatch.setattr(messages, name, size)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x[["b"]], lambda x: x[["a", "c"]].to_numpy(float)])
+def test_the_compiled_hash_gives_every_record_the_same_identity(form, monkeypatch):
+    (x, y), found = table(300), []
+    for size in (10**9, 1):
+        compile_from(monkeypatch, size)
+        records = with_origin(as_records(form(x), y, 2), np.arange(300) % 7, 1 + np.arange(300) % 2)
+        found.append(np.c_[records.identity, digests(records.x, exact=True)])
+    assert np.array_equal(*found) and len(np.unique(found[0][:, :4], axis=0)) == 300
+
+
+@pytest.mark.parametrize("model", [None, TableHead(), PairHead()], ids=["default", "linear", "pairs"])
+@pytest.mark.parametrize("cell", ["Oslo", "y" * 600], ids=["short", "too long for a lane"])
+def test_a_record_that_changes_how_the_rest_are_hashed_changes_one_model(model, cell, monkeypatch):
+    x, y = table(7001)
+    x.loc[0, "b"] = cell
+    compile_from(monkeypatch, 7001 if len(cell) < 10 else 1)
+    before, after = (
+        [each.weight for each in fitted.ensemble_.groups[0].models]
+        for fitted in (CertifiedClassifier(DPA(partitions=3), 2, model=model).fit(x[i:], y[i:]) for i in (1, 0))
+    )
+    assert sum(not np.array_equal(*pair) for pair in zip(before, after)) == 1
+
+
+def test_digests_that_differ_only_in_their_last_bits_are_still_sorted():
+    rng = np.random.default_rng(0)
+    records = as_records(rng.random((500, 1)), np.zeros(500, int), 2)
+    vars(records)["_digests"] = alike = rng.integers(3, size=(500, 4)).astype("<u8") << np.uint64([0, 0, 63, 8])
+    exact = np.array(list(records.x.contents(exact=True)), "S8")
+    assert np.array_equal(records.order, np.lexsort((exact, *alike.T)))
+
+
+def test_a_fit_in_blocks_is_the_ridge_fit():
+    rng = np.random.default_rng(0)
+    x, share = rng.normal(3, size=(5000, 6)), rng.dirichlet(np.ones(5000))
+    targets = (noisy := x[:, :2] + rng.normal(size=(5000, 2))) - share @ noisy
+    penalty = 500 * np.cov(x.T, aweights=share, ddof=0).trace() / 5000
+    plain, (weight, bias) = Ridge(penalty).fit(x, targets, share), least_squares(x, targets, share, 500)
+    assert np.allclose(weight, plain.coef_, atol=1e-6) and np.allclose(bias, plain.intercept_, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [None, PairHead()], ids=["default", "pairs"])
+def test_stacked_scores_are_each_models_own(model):
+    """With 40 partitions of 150 records, some models are constants, which stand between the stacked ones."""
+    (x, y), (test, _) = table(150), table(50, 1)
+    fitted = CertifiedClassifier(DPA(partitions=40), 2, model=model).fit(x, y)
+    (group,), points = fitted.ensemble_.groups, fitted._points(test).x
+    assert 0 < sum(each.learnt for each in group.models) < 40
+    together = Group(group.indices, [Scored(each, 0.4) for each in group.models]).ballots(points)
+    alone = np.array([each.values(points) for each in group.models]).T
+    assert np.array_equal(together.numbers[..., 0], alone) and np.array_equal(together.classes, alone > 0.4)
