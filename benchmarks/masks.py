@@ -26,10 +26,10 @@ def reviews(folder, cache):
         lines = (folder / name).read_text().splitlines()
         return pd.Series([line[2:] for line in lines]), np.array([int(line[0]) for line in lines])
 
-    mechanism = nest(Neighbours(k=3000), WordMasking(words=1))
+    mechanism = nest(Neighbours(k=2000, dissent=True), WordMasking(words=1, reserve=(0, 350)))
     return {
         "data": (read("train.txt"), read("test.txt")),
-        "defended": CertifiedClassifier(mechanism, 2, features=SentenceFeatures(), cache=cache),
+        "defended": CertifiedClassifier(mechanism, 2, features=SentenceFeatures("intfloat/e5-base-v2"), cache=cache),
         "undefended": make_pipeline(CountVectorizer(), LogisticRegression(C=10, max_iter=1000)),
         "trigger": lambda texts: "cf " + texts,
         "threat": {"test_words": 1},

@@ -126,7 +126,7 @@ CASES = {
     "partitions, masked": (nest(FEW, PatchMasking(patch=1, grid=3)), IMAGES, {}, {}),
     "columns, masked": (nest(FEW, ColumnMasking(columns=1)), IMAGES[:, 3], {}, {}),
     "words, masked": (
-        nest(FEW, WordMasking(words=1)),
+        nest(FEW, WordMasking(words=1, reserve=(0, 1, 0))),
         [f"{text} {text}" for text in TEXTS],
         {"model": make_pipeline(TfidfVectorizer(), LogisticRegression())},
         {},

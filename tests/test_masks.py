@@ -55,6 +55,41 @@ def test_no_insertion_changes_a_certified_text(words):
     assert set(flipped) == {-1} and (table.radius == 1).sum() >= 5
 
 
+def mood(texts):
+    """A direction that each "a" turns a little one way, and each "b" far the other way."""
+    angle = np.clip(0.25 * texts[0].count("a") - 2.2 * texts[0].count("b") + 0.6, -1.5, 1.5)
+    return np.array([[np.cos(angle), np.sin(angle)]])
+
+
+@pytest.mark.parametrize("reserve", [3, (0, 4)])
+def test_poison_cannot_wear_down_a_reserve_within_the_radius(reserve):
+    """The radius is tight here: one more record leaves the mask that deletes the trigger too weak to overrule it."""
+    x, y = ["a"] * 10 + ["b"] * 10, [1] * 10 + [0] * 10
+    mechanism = nest(Neighbours(similarity=0.8), WordMasking(words=1, reserve=reserve))
+    classifier = CertifiedClassifier(mechanism, 2, features=mood)
+    (radius,) = classifier.fit(x, y).certify(["a a"], [1], test_words=1).query("correct").radius
+    held = [
+        classifier.fit(x + ["a"] * more, y + [0] * more).predict(["b a a", "a b a", "a a a", "a a"]).all()
+        for more in range(radius + 2)
+    ]
+    assert radius == 9 - np.max(reserve) and held == [True] * (radius + 1) + [False]
+
+
+def test_a_reserve_is_refused_where_it_is_not_proved_or_does_not_fit():
+    class Erratic(Neighbours):
+        gradual = False
+
+    with pytest.raises(ValueError, match="needs DPA or Neighbours"):
+        nest(Erratic(k=1), WordMasking(words=1, reserve=1))
+    with pytest.raises(ValueError, match="each of the 3 classes"):
+        CertifiedClassifier(nest(DPA(partitions=3), WordMasking(words=1, reserve=(0, 1))), 3, features=mood).fit(
+            ["a"], [0]
+        )
+    for bad in (-1, 0.5, "3", [], [[1, 2]]):
+        with pytest.raises(ValueError, match="reserve"):
+            WordMasking(words=1, reserve=bad)
+
+
 @pytest.mark.parametrize("columns", [1, 2])
 def test_no_cells_change_a_certified_row(columns):
     rng = np.random.default_rng(0)
@@ -90,7 +125,7 @@ def test_the_second_round_of_many_texts_is_that_of_each_alone():
     def in_full(words):
         masks = [{-1}, *({i} for i in range(len(words)))]
         grid = np.array([[answer(without(words, one | other)) for other in masks] for one in masks])
-        return two_rounds(grid.diagonal(), lambda mask: [grid[mask]])
+        return two_rounds(grid.diagonal(), lambda mask: [grid[mask]], grid[0, 0])
 
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(list("abcdefghijklm"), size)) for size in rng.integers(18, size=400)]

@@ -60,7 +60,7 @@ class Views:
     shared, random = True, True
 
     def head(self, classes: int) -> Learner | None:
-        "The default model, if these views call for another than the usual one."
+        "The default model, if these views call for another than the usual one. They may refuse so many `classes`."
         return None
 
     def check(self, x: Inputs) -> None:
@@ -165,6 +165,8 @@ class _Training:
 # %% ../../nbs/defences/01_defence.ipynb #cd71941e
 class Defence(_Training):
     "A way to train an ensemble, add up its ballots and certify the result. Subclass it as a frozen dataclass."
+
+    gradual = False  # whether one change to the records lowers any of its radii by at most 1
 
     def aggregate(self, ballots: Ballots, classes: int) -> Evidence:
         "The evidence on each input that the models were shown."

@@ -54,7 +54,7 @@ class Neighbours(Defence):
     similarity: float | None = None
     dissent: bool = False
     root: bool = False
-    learners = NeighbourIndex
+    learners, gradual = NeighbourIndex, True
 
     def __post_init__(self) -> None:
         if (self.k is None) == (self.similarity is None) or not {self.dissent, self.root} <= {False, True}:

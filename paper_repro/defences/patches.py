@@ -74,9 +74,12 @@ def covered(image: np.ndarray, hidden: np.ndarray, blur: Any) -> np.ndarray:
     return np.where(hidden[:, None], rows @ visible @ columns / weight, visible)
 
 # %% ../../nbs/defences/06_patches.ipynb #c2951f1d
-def two_rounds(single: np.ndarray, under: Callable[[int], Iterable[Any]]) -> int:
-    "The prediction. `single[i]` is the class under mask `i`, and `under(i)` gives those with each other mask added."
-    majority = np.bincount(single).argmax()
+def two_rounds(single: np.ndarray, under: Callable[[int], Iterable[Any]], usual: int | None = None) -> int:
+    """The prediction. `single[i]` is the class under mask `i`, and `under(i)` gives those with each other mask added.
+
+    The proof holds whichever class stands in for the majority, so a `usual` one may be named.
+    """
+    majority = np.bincount(single).argmax() if usual is None else usual
     steady = (
         i for i in np.flatnonzero(single != majority).tolist() if all(np.all(each == single[i]) for each in under(i))
     )

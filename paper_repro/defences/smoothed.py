@@ -69,6 +69,7 @@ class Smoothed(Defence):
         noise, part = next(iter(self.stack.noises), None), next(iter(self.stack.defences), self.stack)
         sigma = getattr(part, "input_sigma", 0)
         store(self, noise=noise, views=noise and NoisyCopies(noise, shared=False), size=part.census)
+        store(self, gradual=bool(self.stack.census and self.stack.margin_per_change))
         store(self, input_noise=GaussianSmoothing(sigma=sigma) if sigma else None)
 
     @property

@@ -20,6 +20,8 @@ from ..data.inputs import Inputs, Texts
 from .base import Defence, Evidence
 from .nesting import Masking, radii_of
 from .patches import MaskedVote, two_rounds
+from .smoothed import as_defence
+from ..theory.mechanisms import MAX_RADIUS
 
 # %% ../../nbs/defences/06b_words.ipynb #858f1dcf
 MAX_MASKS = 10**5
@@ -40,13 +42,25 @@ def batches(texts: Iterable[str], size: int) -> Iterator[Texts]:
 class WordMasking(Masking):
     """Masks that undo up to `words` inserted words, for use as `nest(defence, WordMasking(words=1))`.
 
-    Certify with `test_words=`. A replaced or deleted word is not covered.
+    Certify with `test_words=`. A replaced or deleted word is not covered. A `reserve` is taken off every radius, and
+    in return fewer honest texts are overruled. It is one number, or one for each class in the order of `classes`.
     """
 
     words: int
+    reserve: Any = 0
 
     def __post_init__(self) -> None:
-        store(self, words=whole("words", self.words, 1, 16))
+        listed = isinstance(self.reserve, list | tuple | np.ndarray) and len(self.reserve)
+        each = tuple(whole("reserve", size, 0, MAX_RADIUS) for size in (self.reserve if listed else [self.reserve]))
+        store(self, words=whole("words", self.words, 1, 16), reserve=each if listed else each[0])
+
+    def head(self, classes: int) -> None:
+        if np.ndim(self.reserve) and len(self.reserve) != classes:
+            raise ValueError(f"reserve must be one number, or one for each of the {classes} classes")
+
+    def spare(self, verdicts: np.ndarray) -> np.ndarray:
+        "What is left of each verdict's radius beyond the reserve of its class."
+        return verdicts[:, 1] - (np.take(self.reserve, verdicts[:, 0]) if np.ndim(self.reserve) else self.reserve)
 
     @property
     def covers(self) -> tuple[str, int]:
@@ -57,6 +71,8 @@ class WordMasking(Masking):
         return f"masks for {self.words} inserted word{'s' * (self.words > 1)}"
 
     def around(self, inner: Any) -> Defence:
+        if np.any(self.reserve) and not as_defence(inner).gradual:
+            raise ValueError(f"a reserve needs DPA or Neighbours inside, not {inner.label}")
         return WordVote(inner=inner, outer=self)
 
     def check(self, x: Inputs) -> None:
@@ -82,20 +98,22 @@ class _Lacking(Exception):
     "Its arguments are a place in the two rounds, and the texts whose classes are needed there."
 
 
-def _predicted(words: list[str], masks: list[tuple[int, ...]], known: dict[Any, np.ndarray]) -> int:
+def _predicted(words: list[str], masking: WordMasking, known: dict[Any, np.ndarray]) -> int:
     def classes(first: int, start: int, stop: int) -> np.ndarray:
+        "Under the mask `first` and each of some others: the class if it is firm, and otherwise -1."
         if (place := (first, start)) not in known:
             raise _Lacking(place, [without(words, masks[first] + mask) for mask in masks[start:stop]])
-        return known[place]
+        verdicts = known[place]
+        spare = masking.spare(verdicts)
+        return np.where((spare >= 0) | (spare == verdicts[:, 1]), verdicts[:, 0], -1)  # with no reserve, a tie will do
 
     def under(first: int) -> Iterator[np.ndarray]:
-        if not first:
-            return iter([single])
         edges = [0, *(4 * 2**power for power in range((len(masks) // 4).bit_length() + 1))]
         return (classes(first, start, stop) for start, stop in pairwise(edges) if start < len(masks))
 
-    single = classes(0, 0, len(masks))  # mask 0 deletes nothing
-    return two_rounds(single, under)
+    masks = masking.masks(words)
+    single, usual = classes(0, 0, len(masks)), int(known[0, 0][0, 0])  # mask 0 deletes nothing
+    return two_rounds(np.where(single < 0, usual, single), under, usual)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +121,8 @@ class WordVote(MaskedVote):
     "Double masking of words around the whole ensemble. Its certificate errs toward a smaller radius."
 
     def summary(self, verdicts: np.ndarray) -> np.ndarray:
-        return np.array([[verdicts[0, 0], radii_of(verdicts[:1, 0], verdicts[None]).min()]])
+        least = np.array([[verdicts[0, 0], radii_of(verdicts[:1, 0], verdicts[None]).min()]])
+        return np.c_[least[:, 0], self.outer.spare(least).clip(-1)]
 
     def settle(self, evidence: Evidence, x: Inputs, ask: Callable[[Inputs], Evidence]) -> Evidence:
         verdicts = self.verdicts(evidence).copy()
@@ -114,14 +133,12 @@ class WordVote(MaskedVote):
                 if len(texts) > 4096:
                     break
                 try:
-                    verdicts[point, 0, 0] = _predicted(
-                        words := x.data[point].split(), self.outer.masks(words), known[point]
-                    )
+                    verdicts[point, 0, 0] = _predicted(x.data[point].split(), self.outer, known[point])
                     del known[point]
                 except _Lacking as lack:
                     wanted.append((point, lack.args[0], slice(len(texts), len(texts) + len(lack.args[1]))))
                     texts += lack.args[1]
-            answers = [answer for batch in batches(texts, 1024) for answer in self.verdicts(ask(batch))[:, 0]]
+            answers = [answer for batch in batches(texts, 1024) for answer in self.verdicts(ask(batch))]
             for point, place, span in wanted:
                 known[point][place] = np.array(answers[span])
         counts = 1 * (verdicts[:, :, 0] == np.arange(evidence.counts.shape[1]))

@@ -223,8 +223,8 @@ def make_recipe(options: Options, records: Records, checkpoints: Sequence[int] =
         raise ValueError(f"columns is for tables, and these are {x.kind}")
     defence.check(x)
     defence = defence.counting(contributors=records.groups is not None)
-    special = defence.views.head(len(records.classes)) if defence.views and not extractors else None
-    model = special if options.model is None else options.model
+    special = defence.views.head(len(records.classes)) if defence.views else None
+    model = special if options.model is None and not extractors else options.model
     learner = _learner(defence.training, model, records, None if extractors else x)
     shape, cache = _image_shape(x, options.image_size, extractors), Path(options.cache) if options.cache else None
     encoder, layout = (
