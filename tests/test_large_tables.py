@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.linear_model import Ridge
 
 from paper_repro import DPA, CertifiedClassifier
@@ -78,3 +79,24 @@ def test_stacked_scores_are_each_models_own(model):
     together = Group(group.indices, [Scored(each, 0.4) for each in group.models]).ballots(points)
     alone = np.array([each.values(points) for each in group.models]).T
     assert np.array_equal(together.numbers[..., 0], alone) and np.array_equal(together.classes, alone > 0.4)
+
+
+class Hoarder(ClassifierMixin, BaseEstimator):
+    """It counts its records in a closure, which a deep copy shares with its original."""
+
+    def __init__(self):
+        seen = []
+        self.count = lambda more: seen.extend(more) or len(seen)
+
+    def fit(self, x, y):
+        self.total_ = self.count(y)
+        return self
+
+    def predict(self, x):
+        return np.full(len(x), self.total_ % 2)
+
+
+def test_models_are_not_copied_from_one_prototype_that_they_could_share(here):
+    x, y = np.arange(201.0)[:, None], np.arange(201) % 2
+    fitted = CertifiedClassifier(DPA(partitions=8), 2, model=Hoarder()).fit(x, y)
+    assert sum(each.model.total_ for each in fitted.ensemble_.groups[0].models) == 201

@@ -71,7 +71,7 @@ def _block_digests(block: Any, tails: np.ndarray, many: bool) -> np.ndarray:
 def hashed(blocks: Iterable[Any], tails: np.ndarray) -> np.ndarray:
     "The SHA-256 of each message in `blocks`, followed by its row of `tails`, as four 64-bit words."
     found, done, tails = np.empty((len(tails), 4), "<u8"), 0, np.ascontiguousarray(tails).view(np.uint8)
-    many = len(tails) >= (SOME if "numba" in sys.modules else MANY)
+    many = len(tails) >= (SOME if "numba" in sys.modules else MANY) and sys.byteorder == "little"
     for block in blocks:
         rows = slice(done, done := done + len(block))
         found[rows] = _block_digests(block, tails[rows], many)

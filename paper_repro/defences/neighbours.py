@@ -57,7 +57,8 @@ class Neighbours(Defence):
     learners, gradual = NeighbourIndex, True
 
     def __post_init__(self) -> None:
-        if (self.k is None) == (self.similarity is None) or not {self.dissent, self.root} <= {False, True}:
+        flags = self.dissent, self.root
+        if (self.k is None) == (self.similarity is None) or any(flag not in (False, True) for flag in flags):
             raise ValueError("Neighbours takes exactly one of k and similarity, and dissent and root are True or False")
         if self.k is None:
             store(self, similarity=number("similarity", self.similarity, -1, 1))
@@ -67,7 +68,7 @@ class Neighbours(Defence):
     @property
     def label(self) -> str:
         near = f"{self.k:,} neighbours" if self.k else f"Neighbours from similarity {self.similarity:g}"
-        return near + ", with dissent" * self.dissent
+        return near + " of signed roots" * self.root + ", with dissent" * self.dissent
 
     def learner(self, model: Any, x: Inputs | None) -> Learner:
         if model is not None:

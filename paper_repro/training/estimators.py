@@ -146,9 +146,8 @@ class Estimator(SubsetLearner):
     def takes_unseen(self) -> bool:
         return not any(getattr(part, "enable_categorical", False) for part in self._parts)
 
-    @cached
-    def _start(self) -> tuple[Any, list[tuple[Any, str]]]:
-        "The estimator that each model is a deep copy of, and for each seed in it: the part that has it, and its name."
+    def _fresh(self) -> tuple[Any, list[tuple[Any, str]]]:
+        "A new estimator, and for each seed in it: the part that has it, and its name."
         model = deepcopy(self.unfitted)
         for part in contents(model, lambda item: package(type(item)) == "lightgbm" and hasattr(item, "get_params")):
             part.set_params(deterministic=True, n_jobs=1, force_col_wise=not part.get_params().get("force_row_wise"))
@@ -158,8 +157,13 @@ class Estimator(SubsetLearner):
             (parts[path], name) if path in parts else (model, path + mark + name) for path, mark, name in seeds
         ]
 
+    @cached
+    def _prototype(self) -> tuple[Any, list[tuple[Any, str]]]:
+        "Quicker to copy than to make again. Not for a user's class, whose copies could share a closure's state."
+        return self._fresh()
+
     def train(self, task: Task) -> Iterator[Model]:
-        (model, seeds), labels, types = deepcopy(self._start), task.classes, None
+        (model, seeds), labels, types = self._fresh() if self.own else deepcopy(self._prototype), task.classes, None
         for part, name in seeds:
             part.set_params(**{name: int(task.rng.integers(2**31))})
         if labels and "xgboost" in {package(type(part)) for part in self._parts}:
