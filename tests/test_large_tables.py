@@ -32,6 +32,7 @@ def compile_from(monkeypatch, size):
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: x[["b"]], lambda x: x[["a", "c"]].to_numpy(float)])
 def test_the_compiled_hash_gives_every_record_the_same_identity(form, monkeypatch):
     (x, y), found = table(300), []
+    x.loc[:99, "b"] = ["w" * size for size in range(1, 101)]  # so that some end just where the padding must
     for size in (10**9, 1):
         compile_from(monkeypatch, size)
         records = with_origin(as_records(form(x), y, 2), np.arange(300) % 7, 1 + np.arange(300) % 2)

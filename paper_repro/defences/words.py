@@ -103,12 +103,12 @@ def _predicted(words: list[str], masking: WordMasking, known: dict[Any, np.ndarr
         "Under the mask `first` and each of some others: the class if it is firm, and otherwise -1."
         if (place := (first, start)) not in known:
             raise _Lacking(place, [without(words, masks[first] + mask) for mask in masks[start:stop]])
-        verdicts = known[place]
+        verdicts = known[place][: stop - start]
         spare = masking.spare(verdicts)
         return np.where((spare >= 0) | (spare == verdicts[:, 1]), verdicts[:, 0], -1)  # with no reserve, a tie will do
 
     def under(first: int) -> Iterator[np.ndarray]:
-        edges = [0, *(4 * 2**power for power in range((len(masks) // 4).bit_length() + 1))]
+        edges = [1, *(4 * 2**power for power in range((len(masks) // 4).bit_length() + 1))]
         return (classes(first, start, stop) for start, stop in pairwise(edges) if start < len(masks))
 
     masks = masking.masks(words)
@@ -120,13 +120,17 @@ def _predicted(words: list[str], masking: WordMasking, known: dict[Any, np.ndarr
 class WordVote(MaskedVote):
     "Double masking of words around the whole ensemble. Its certificate errs toward a smaller radius."
 
-    def summary(self, verdicts: np.ndarray) -> np.ndarray:
-        least = np.array([[verdicts[0, 0], radii_of(verdicts[:1, 0], verdicts[None]).min()]])
-        return np.c_[least[:, 0], self.outer.spare(least).clip(-1)]
+    def combine(self, evidence: Evidence, starts: np.ndarray) -> Evidence:
+        "All verdicts are kept for `settle`. A shorter text repeats its last one."
+        lasts = np.r_[starts[1:], len(evidence.counts)][:, None] - 1
+        views = np.minimum(starts[:, None] + np.arange((lasts.T - starts).max() + 1), lasts)
+        return Evidence(evidence.counts[starts], np.zeros(len(starts), int), self.verdicts(evidence)[views])
 
     def settle(self, evidence: Evidence, x: Inputs, ask: Callable[[Inputs], Evidence]) -> Evidence:
-        verdicts = self.verdicts(evidence).copy()
-        known: dict[int, Any] = {point: {} for point in np.flatnonzero(verdicts[:, 0, 1] < 0).tolist()}
+        whole_text = (singles := self.verdicts(evidence))[:, 0, 0]
+        least = np.c_[whole_text, radii_of(whole_text, singles).min(1)]
+        verdicts = np.c_[whole_text, self.outer.spare(least).clip(-1)][:, None]
+        known: dict[int, Any] = {point: {(0, 0): singles[point]} for point in np.flatnonzero(least[:, 1] < 0).tolist()}
         while known:
             wanted, texts = [], list[str]()
             for point in list(known):

@@ -125,7 +125,9 @@ def _pieces(votes: Votes) -> list[str]:
 
 def is_pretrained(votes: Votes) -> bool:
     "Whether the models start from, or stand on, pretrained weights that this package supplies."
-    return bool(votes.settings.get("pretrained", True)) and any(name.lower() in BACKBONES for name in _pieces(votes))
+    return bool(votes.settings.get("pretrained", True)) and any(
+        name.lower() in (*BACKBONES, "timm") for name in _pieces(votes)
+    )
 
 
 def feature_name(votes: Votes) -> str:
