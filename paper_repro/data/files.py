@@ -22,9 +22,10 @@ from PIL import Image
 from ..common.progress import progress
 from .cells import GAP, key, read_cell, spelt
 from .photos import Photos, image_files, read_photo, subfolders
-from .reading import Coded, Reading, distinct_cells, frame_columns
+from .reading import Reading, distinct_cells, frame_columns
 from .records import Records, as_records, class_names, label_array, read_folder
 from .sheets import is_parquet, read_sheet, split
+from .spellings import Coded
 
 # %% ../../nbs/data/08_files.ipynb #38a08edb
 def _locate(wanted: Sequence[Any], head: list[str]) -> tuple[int, str]:
@@ -64,16 +65,16 @@ class TableFormat:
         codes, cells, widths, lines, separator = read_sheet(
             path, partial(_locate, wanted), self.encoding, self.multiline
         )
-        names = [cells[code].removeprefix("# " * (place == 0)) for place, code in enumerate(codes[0])]
-        width, texts = max(place for place, name in enumerate(names) if name) + 1, np.array(cells, object)
-        if (uneven := (widths < width) | (texts[codes[:, width:]] != "").any(1)).any():
+        names = [name.removeprefix("# " * (place == 0)) for place, name in enumerate(Coded(codes[0], cells)[:])]
+        width = max(place for place, name in enumerate(names) if name) + 1
+        if (uneven := (widths < width) | codes[:, width:].any(1)).any():
             raise ValueError(
                 f"line {lines[uneven.argmax()]} has {widths[uneven.argmax()]} cells, and the header has {width}"
             )
         named = [place for place, name in enumerate(names) if name and not re.fullmatch(r"Unnamed: \d+", name)]
         if len(codes) < 2 or len({key(names[place]) for place in named}) < len(named):
             raise ValueError("it needs rows, and columns with different names")
-        columns = {names[place]: Coded(codes[1:, place], texts) for place in named}
+        columns = {names[place]: Coded(codes[1:, place], cells) for place in named}
         return columns, pd.Index(lines[1:], name="line"), separator
 
 # %% ../../nbs/data/08_files.ipynb #6928d8cd

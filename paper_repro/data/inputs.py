@@ -40,6 +40,8 @@ class Inputs:
 
     def contents(self, exact: bool = False) -> Iterable[bytes]:
         "Bytes for each input. Numbers are rounded to float32 unless `exact`."
+        if type(self).blocks is Inputs.blocks:
+            raise NotImplementedError(f"{type(self).__name__} defines neither contents nor blocks")
         return chain.from_iterable(self.blocks(exact))
 
     def blocks(self, exact: bool = False) -> Iterator[Any]:

@@ -108,7 +108,9 @@ def read_count_table(
 ) -> CountTable:
     "The table in a file, without its blank rows and columns. `titles` matches words that mark a header."
     found = {"marked": is_parquet(path), "shorter": False}
-    codes, cells, *_ = read_sheet(path, partial(_locate, found), encoding, multiline=True)
+    codes, texts, *_ = read_sheet(path, partial(_locate, found), encoding, multiline=True)
+    places, cells = texts.distinct(np.arange(sum(map(len, texts.pieces))))
+    codes = places.astype(np.min_scalar_type(len(cells)))[codes]
     judged = np.fromiter(map(judge, cells), "u1,i8", len(cells))
     kind, value = judged["f0"], judged["f1"].astype(np.min_scalar_type(judged["f1"].max()))
     codes = codes if (filled := (kind != Kind.MISSING)[codes].any(0)).all() else codes[:, filled]
