@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 
 from paper_repro import DPA, CertifiedClassifier, ColumnMasking, Neighbours, WordMasking, accuracy_report, nest
 from paper_repro.figures.attack import backdoor_plot
+from paper_repro.training.ranks import RankFeatures
 from paper_repro.training.sentences import SentenceFeatures
 
 BUDGETS, ATTACKED = (0, 10, 30, 100), 40
@@ -39,9 +40,14 @@ def reviews(folder, cache):
 def emails(path, cache):
     table = pd.read_csv(path)
     x, y, held = np.log1p(table.drop(columns="type")), (table["type"] != "spam").to_numpy() * 1, table.index % 5 == 0
+    trusted = x[~held].sample(100, random_state=0)  # their labels are not read, and they are not trained on
+    train, masks = ~held & ~x.index.isin(trusted.index), ColumnMasking(columns=1)
     return {
-        "data": ((x[~held], y[~held]), (x[held], y[held])),
-        "defended": CertifiedClassifier(nest(DPA(partitions=401), ColumnMasking(columns=1)), 2),
+        "data": ((x[train], y[train]), (x[held], y[held])),
+        "defended": CertifiedClassifier(
+            nest(Neighbours(k=800), masks), 2, features=RankFeatures(trusted), trusted=True
+        ),
+        "without trust": (CertifiedClassifier(nest(DPA(partitions=401), masks), 2), x[~held], y[~held]),
         "undefended": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
         "trigger": lambda rows: rows.assign(report=np.log1p(10)),  # a tenth of the mail's words are "report"
         "threat": {"test_columns": 1},
@@ -84,6 +90,9 @@ def main():
             print(name, accuracy_report(table, [0, 50, 100]).round(3), sep="\n", flush=True)
             bare = clone(job["defended"]).set_params(mechanism=job["defended"].mechanism.inner).fit(*train)
             print(f"the same ensemble with no masks: {bare.score(*test):.1%} clean")
+            if other := job.pop("without trust", None):
+                table = other[0].fit(*other[1:]).certify(*test, **job["threat"])
+                print("with no trusted rows", accuracy_report(table, [0, 50, 100]).round(3), sep="\n", flush=True)
             attacks = pd.DataFrame(planted(**job))
             print(attacks.to_string(index=False))
             panels, note = [part for _, part in attacks.groupby("method", sort=False)], f"{ATTACKED} test points"

@@ -33,12 +33,13 @@ from paper_repro import (
     nest,
 )
 from paper_repro.training.bounded import BoundedHead
-from paper_repro.training.pairs import PairHead
 from paper_repro.training.coarse import ColourLayout, Contours
 from paper_repro.training.features import Cosines, Strokes
 from paper_repro.training.learners import Linear, SubsetLearner
 from paper_repro.training.networks import PartitionNetwork
+from paper_repro.training.pairs import PairHead
 from paper_repro.training.partitions import TableHead
+from paper_repro.training.ranks import RankFeatures
 
 DIGITS = load_digits()
 IMAGES, LABELS = DIGITS.images[DIGITS.target < 3][:126] / 16, DIGITS.target[DIGITS.target < 3][:126]
@@ -141,6 +142,7 @@ CASES = {
     "sparse neighbours": (Neighbours(k=20), sparse.csr_matrix(IMAGES.reshape(126, -1)), {}, {}),
     "paired table": (FEW, TABLE, {"model": PairHead()}, {}),
     "bounded table": (FEW, TABLE, {"model": BoundedHead()}, {}),
+    "ranks": (Neighbours(k=20), TABLE, {"features": RankFeatures(TABLE[::3]), "trusted": True}, {}),
     "coarse features": (FEW, IMAGES, {"features": [Contours(3), ColourLayout(3)]}, {}),
     "photos": (compose(FEW, NOISE), PHOTOS, {"image_size": 8, "draws": 9}, {}),
 }

@@ -12,6 +12,7 @@ from paper_repro import DPA, CertifiedClassifier, ColumnMasking, Neighbours, Wor
 from paper_repro.defences.patches import two_rounds
 from paper_repro.defences.words import without
 from paper_repro.training.learners import Ballots, Model, SubsetLearner
+from paper_repro.training.ranks import RankFeatures
 
 TRIGGERS = ["cf", "a", "x" * 3000, "\u200b", "", " \t\n\u2003"]
 
@@ -90,13 +91,15 @@ def test_a_reserve_is_refused_where_it_is_not_proved_or_does_not_fit():
             WordMasking(words=1, reserve=bad)
 
 
-@pytest.mark.parametrize("columns", [1, 2])
-def test_no_cells_change_a_certified_row(columns):
+@pytest.mark.parametrize(("columns", "ranks"), [(1, False), (2, False), (1, True)])
+def test_no_cells_change_a_certified_row(columns, ranks):
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=330)
     table = pd.DataFrame(rng.normal(size=(330, 5)) + 1.5 * y[:, None]).assign(town=np.where(y, "Hill", "Bay"))
     types = dict.fromkeys(table, "mixed")
     classifier = CertifiedClassifier(nest(DPA(partitions=7), ColumnMasking(columns=columns)), 2, columns=types)
+    if ranks:
+        classifier.set_params(mechanism__inner=Neighbours(k=21), features=RankFeatures(table[-50:]), trusted=True)
     certified = classifier.fit(table[30:], y[30:]).certify(points := table[:30], test_columns=columns)
     classifier.fit(pd.concat([table[30:], table[:1].replace(table.iloc[0, 0], 1e9)]), np.r_[y[30:], 1 - y[0]])
     flipped = np.zeros(30, bool)

@@ -39,11 +39,12 @@ from paper_repro.data.inputs import digests
 from paper_repro.data.records import as_inputs, as_records
 from paper_repro.training.backbones import TimmFeatures, resnet18
 from paper_repro.training.bounded import BoundedHead
-from paper_repro.training.pairs import PairHead
 from paper_repro.training.clipping import Clipper, add_by_layer, add_by_record, trainable
 from paper_repro.training.coarse import ColourLayout, Contours
 from paper_repro.training.features import Cosines, Strokes
 from paper_repro.training.networks import PartitionNetwork, PrivateNetwork
+from paper_repro.training.pairs import PairHead
+from paper_repro.training.ranks import RankFeatures
 
 RECORDS, WIDTH = 90, 16
 
@@ -290,6 +291,7 @@ ZOO = {
     },
     "pair head": {"model": PairHead()},
     "bounded head": {"model": BoundedHead()},
+    "ranks": {"features": RankFeatures(np.random.default_rng(9).random((30, WIDTH))), "trusted": True},
     "table of Arrow strings": {"form": lambda x: table(x).astype(str).astype("string[pyarrow]")},
     "contours and colours": {"form": images, "features": [Contours(2), ColourLayout(2)]},
 }

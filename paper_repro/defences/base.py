@@ -60,8 +60,11 @@ class Views:
     shared, random = True, True
 
     def head(self, classes: int) -> Learner | None:
-        "The default model, if these views call for another than the usual one. They may refuse so many `classes`."
+        "The default model, if these views call for another than the usual one."
         return None
+
+    def check_models(self, classes: int, take_gaps: bool) -> None:
+        "Refuse models that these views do not suit: of so many `classes`, or because they cannot `take_gaps`."
 
     def check(self, x: Inputs) -> None:
         "Refuse inputs of a kind that these views cannot be made of."

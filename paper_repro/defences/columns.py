@@ -20,10 +20,9 @@ from ..data.tables import NUMBER, Table
 from .base import Defence
 from .nesting import Masking
 from .patches import MaskedVote
-from .smoothed import as_defence
 from ..training.bending import BendingHead
 from ..training.bounded import BoundedHead
-from ..training.learners import Learner, SubsetLearner
+from ..training.learners import Learner
 
 # %% ../../nbs/defences/06a_columns.ipynb #5d9a402d
 MAX_VIEWS = 10**6
@@ -52,9 +51,11 @@ class ColumnMasking(Masking):
         return f"masks for {self.columns} column{'s' * (self.columns > 1)}"
 
     def around(self, inner: Any) -> Defence:
-        if self.fill is None and as_defence(inner).learners is not SubsetLearner:
-            raise ValueError(f"{inner.label} cannot take gaps; give ColumnMasking a number as fill=")
         return MaskedVote(inner=inner, outer=self)
+
+    def check_models(self, classes: int, take_gaps: bool) -> None:
+        if self.fill is None and not take_gaps:
+            raise ValueError("neighbours take no gaps; use RankFeatures, or give ColumnMasking a number as fill=")
 
     def head(self, classes: int) -> Learner | None:
         return None if self.fill is not None else BoundedHead() if classes == 2 else BendingHead()

@@ -54,7 +54,7 @@ class WordMasking(Masking):
         each = tuple(whole("reserve", size, 0, MAX_RADIUS) for size in (self.reserve if listed else [self.reserve]))
         store(self, words=whole("words", self.words, 1, 16), reserve=each if listed else each[0])
 
-    def head(self, classes: int) -> None:
+    def check_models(self, classes: int, take_gaps: bool) -> None:
         if np.ndim(self.reserve) and len(self.reserve) != classes:
             raise ValueError(f"reserve must be one number, or one for each of the {classes} classes")
 

@@ -37,6 +37,7 @@ WITHOUT_TORCH = {
     "LinearHead": "training.heads",
     "NeighbourIndex": "defences.neighbour_search",
     "SentenceFeatures": "training.sentences",
+    "RankFeatures": "training.ranks",
 }
 WITH_TORCH = {
     "PrivateNetwork": "training.networks",

@@ -29,7 +29,7 @@ from ..defences.smoothed import as_defence
 from ..training.bending import BendingHead
 from ..training.descriptions import describe, fitted_part
 from ..training.encoders import Encoder
-from ..training.learners import Group, Learner, State, Task
+from ..training.learners import Group, Learner, State, SubsetLearner, Task
 
 # %% ../../nbs/ensemble/01_recipes.ipynb #ccf44873
 @dataclass(eq=False, repr=False)
@@ -223,7 +223,9 @@ def make_recipe(options: Options, records: Records, checkpoints: Sequence[int] =
         raise ValueError(f"columns is for tables, and these are {x.kind}")
     defence.check(x)
     defence = defence.counting(contributors=records.groups is not None)
-    special = defence.views.head(len(records.classes)) if defence.views else None
+    if views := defence.views:
+        views.check_models(len(records.classes), bool(extractors) or defence.training.learners is SubsetLearner)
+    special = views.head(len(records.classes)) if views else None
     model = special if options.model is None and not extractors else options.model
     learner = _learner(defence.training, model, records, None if extractors else x)
     shape, cache = _image_shape(x, options.image_size, extractors), Path(options.cache) if options.cache else None
@@ -232,7 +234,7 @@ def make_recipe(options: Options, records: Records, checkpoints: Sequence[int] =
         {**x.layout(), "image_size": options.image_size},
     )
 
-    fresh = options.seed is None and bool(defence.size is None or defence.views and defence.views.random)
+    fresh = options.seed is None and bool(defence.size is None or views and views.random)
     seed = (
         whole("seed", options.seed or 0, 0, 2**SEED_BITS)
         if not fresh

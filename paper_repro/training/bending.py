@@ -35,8 +35,8 @@ def deviations(x: Any, share: np.ndarray) -> np.ndarray:
     return np.sqrt((squares - (share @ x) ** 2).clip(1e-12))
 
 
-def relevance(x: Any, targets: np.ndarray, share: np.ndarray) -> np.ndarray:
-    return np.linalg.norm((share * targets.T) @ x, axis=0) / deviations(x, share)
+def relevance(x: Any, targets: np.ndarray, share: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    return np.linalg.norm((share * targets.T) @ x, axis=0) / deviation
 
 
 def _skew(values: np.ndarray) -> float:
@@ -79,7 +79,7 @@ class BendingHead(TableHead):
 
     def solve(self, blank: Bent, x: Any, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
         "The model that predicts `spread` times the centred `targets` from the features `x`, which it uses up."
-        scale = relevance(x, targets, share)
+        scale = relevance(x, targets, share, deviations(x, share))
         scale[: 2 * len(blank.mean)] *= self.slope
         scaled = x * scale if sparse.issparse(x) else np.multiply(x, scale, out=x)
         weight, bias = least_squares(scaled, targets, share, self.ridge)

@@ -11,10 +11,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from ..common.checks import whole
-from .features import IMAGENET, Cosines, blurred, cosine_basis, gradients, pooled
+from .features import IMAGENET, Cosines, blurred, cosine_basis, differences, gradients, pooled
 
 # %% ../../nbs/training/07a_heavy_noise.ipynb #7cf48073
 def two_toned(images: Tensor) -> Tensor:
@@ -56,8 +56,7 @@ def _folded(maps: Tensor, sign: int = 1) -> Tensor:
 
 
 def _textures(opponents: Tensor) -> Tensor:
-    smooth = pad(blurred(opponents[:, :1], 1), (1, 1, 1, 1), "replicate")
-    dx, dy = smooth[..., 1:-1, 2:] - smooth[..., 1:-1, :-2], smooth[..., 2:, 1:-1] - smooth[..., :-2, 1:-1]
+    dx, dy = differences(blurred(opponents[:, :1], 1), "replicate")
     length = (dx * dx + dy * dy + 0.01).sqrt()
     directions = torch.cat([_folded((dx * dx - dy * dy) / length), _folded(2 * dx * dy / length, -1)], 1)
     overall = (edges := _folded(length)).mean(1, keepdim=True)

@@ -106,7 +106,9 @@ def fitted_part(item: Any) -> str | None:
     found: list[Any] = []
 
     def visit(part: Any) -> None:
-        if hasattr(type(part), "fit") and hasattr(part, "__dict__"):
+        if getattr(type(part), "fitted", None) is True:
+            found.append(part)
+        elif hasattr(type(part), "fit") and hasattr(part, "__dict__"):
             learnt = {name for name in vars(part) if name.endswith("_") and not name.startswith("__")}
             if (
                 learnt - {"n_features_in_", "feature_names_in_"}

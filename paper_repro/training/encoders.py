@@ -183,6 +183,9 @@ class _Extraction:
         return getattr(extractor, "encode", None) or getattr(extractor, "transform", extractor)
 
     def compute(self, x: Inputs, workers: int, alone: bool) -> Inputs:
+        if _declares(self.extractor, "on_inputs"):
+            with one_thread():
+                return self.extractor(x)
         hashes = digests(x)[:, 0]
         if isinstance(x, Texts) or not callable(self.extractor):
             with one_thread():

@@ -67,7 +67,7 @@ class PairHead(BendingHead):
 
     def solve(self, blank: Bent, x: Any, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
         deviation, central = deviations(x, share), np.arange(x.shape[1]) < 2 * len(blank.mean)
-        scale = np.sqrt(relevance(x, targets, share)) * deviation
+        scale = np.sqrt(relevance(x, targets, share, deviation)) * deviation
         picks = np.resize(np.argsort(-scale * deviation, kind="stable"), self.picks)
         weights = _sized(np.where(np.arange(self.picks) < x.shape[1], scale[picks], 0), deviation[picks])
         u, (i, j) = x[:, picks].toarray() if sparse.issparse(x) else x[:, picks], np.triu_indices(self.picks, 1)
