@@ -22,20 +22,20 @@ def test_a_sample_that_nobody_vouches_for_gives_no_certificate():
 
 
 def test_columns_go_by_name_and_units_do_not_matter():
-    expected = RankFeatures(X[:50])(as_inputs(X)).data
+    expected = RankFeatures(X[:50])(X)
     for sample, x in ((X[:50].iloc[:, ::-1].assign(label=1), X), (X[:50].to_numpy(), X), (X[:50] * 8, X * 8)):
-        assert np.array_equal(RankFeatures(sample)(as_inputs(x)).data, expected)
+        assert np.array_equal(RankFeatures(sample)(x), expected)
 
 
 @pytest.mark.parametrize("kind", ["category", "text", [10001, 90210]])
 def test_the_sample_is_read_under_the_declared_types(kind):
-    found = RankFeatures(X[["zip"]][:50])(as_inputs(X[["zip"]], Reading({"zip": kind}))).data
+    found = RankFeatures(X[["zip"]][:50])(as_inputs(X[["zip"]], Reading({"zip": kind})))
     assert found.shape == (300, 3) and np.array_equal(found[:, 2] > 0, Y == 1)
 
 
 def test_dates_in_a_declared_format_are_ranked():
     days = pd.DataFrame({"day": ["31/01/2020", "01/02/2020", "15/01/2021"]})
-    assert (np.diff(RankFeatures(days)(as_inputs(days, Reading({"day": "%d/%m/%Y"}))).data[:, 0]) > 0).all()
+    assert (np.diff(RankFeatures(days)(as_inputs(days, Reading({"day": "%d/%m/%Y"})))[:, 0]) > 0).all()
 
 
 def test_a_resumed_fit_knows_features_that_have_been_used(here, tmp_path):
@@ -56,4 +56,4 @@ def test_a_resumed_fit_knows_features_that_have_been_used(here, tmp_path):
 )
 def test_what_is_refused(sample, x, fault):
     with pytest.raises(ValueError, match=fault):
-        RankFeatures(sample)(as_inputs(x))
+        RankFeatures(sample)(x)

@@ -252,12 +252,13 @@ def digests(x: Inputs, y: np.ndarray | None = None, exact: bool = False) -> np.n
     return hashed(progress(x.blocks(exact), "hashing", len(x), len), labels)
 
 
-def fingerprint(*arrays: np.ndarray) -> str:
-    "A short digest of the arrays' shapes and contents, in order."
+def fingerprint(*arrays: np.ndarray, order: np.ndarray | None = None) -> str:
+    "A short digest of the arrays' shapes and contents. With an `order`, it is that of their rows in this order."
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(f"{array.shape}{array.dtype.str}".encode())
-        digest.update(np.ascontiguousarray(array).data)
+        for rows in [None] if order is None else np.split(order, range(2**14, len(order), 2**14)):
+            digest.update(np.ascontiguousarray(array if rows is None else array.take(rows, 0)).data)
     return digest.hexdigest()[:16]
 
 

@@ -231,7 +231,7 @@ class Records:
 
     def fingerprint(self) -> str:
         "A digest of the set of records, whatever their order."
-        return fingerprint(self._digests.take(self.order, 0))
+        return fingerprint(self._digests, order=self.order)
 
     def exact(self, chosen: Rows = slice(None)) -> str:
         "A digest of the `chosen` places in their `order`, which even the last digit of an input changes."
@@ -292,8 +292,9 @@ def standardised_column(x: Inputs) -> Any:
     tolerance = 1e-3 / len(x) ** 0.5
     with np.errstate(all="ignore"):
         means = np.einsum("ij->j", x.data, dtype=float) / len(x)  # the quickest sum down a few columns
-        centred = np.flatnonzero(~(np.abs(means) > tolerance))
-        for place in centred[x.data.take(centred, 1).any(0)]:
+        centred = ~(np.abs(means) > tolerance)
+        centred[means == 0] = x.data.compress(means == 0, 1).any(0)  # columns of zeros are passed over at once
+        for place in np.flatnonzero(centred):
             column = x.data[:, place].astype(float)
             if len(column := column[~np.isnan(column)]) > 2 and abs(column.mean()) < tolerance:
                 scaled = min(abs(column.std(ddof=ddof) - 1) for ddof in (0, 1)) < tolerance

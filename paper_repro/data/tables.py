@@ -54,7 +54,7 @@ class Table(Inputs):
 
     def blocks(self, exact: bool = False) -> Iterator[Messages]:
         "The numbers of each row, and then a JSON list of its words if it has any."
-        shown: Any = (self.codes != NUMBER if exact else self.codes >= 0).T.copy()
+        shown: Any = (np.not_equal if exact else np.greater)(self.codes.T, NUMBER, order="C")
         varying, start = np.flatnonzero(varies := shown.any(1)), 0
         between = ("[" + ", ".join(np.where(varies, "*", '""')) + "]").split("*")
         spellings = ["", *between, '"\\0"' if exact else '""', '""', *map(json.dumps, self.words)]

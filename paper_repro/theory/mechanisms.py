@@ -224,7 +224,9 @@ class DPA(TrainingMechanism):
         self, hashes: np.ndarray, models: range, rngs: Sequence[np.random.Generator]
     ) -> list[np.ndarray | slice]:
         size = np.uint64(self.partitions)  # NumPy divides far faster than it takes a remainder
-        bucket = (hashes - hashes // size * size).astype(np.min_scalar_type(self.partitions))
+        rest = hashes // size
+        rest *= size
+        bucket = np.subtract(hashes, rest, out=rest).astype(np.min_scalar_type(self.partitions))
         return [np.flatnonzero(bucket == model) for model in models]
 
     @property

@@ -184,8 +184,7 @@ class _Extraction:
 
     def compute(self, x: Inputs, workers: int, alone: bool) -> Inputs:
         if _declares(self.extractor, "on_inputs"):
-            with one_thread():
-                return self.extractor(x)
+            return self.extractor.on_inputs(x, workers)
         hashes = digests(x)[:, 0]
         if isinstance(x, Texts) or not callable(self.extractor):
             with one_thread():

@@ -16,6 +16,7 @@ from ..common.checks import store
 from ..data.cells import keys, spelt
 from ..data.inputs import Arrays, Inputs
 from ..data.reading import Reading, frame_columns
+from ..data.records import as_inputs
 from ..data.tables import INSTANT, Table
 
 # %% ../../nbs/training/10a_ranks.ipynb #a29926b2
@@ -75,7 +76,6 @@ class RankFeatures:
     sample: Any
     names: Any = None
     fitted: ClassVar[bool] = True
-    on_inputs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if len(shape := np.shape(self.sample)) != 2 or not 2 <= shape[0] <= MAX_ROWS:
@@ -106,7 +106,7 @@ class RankFeatures:
         columns = {name: cells[self.names.index(name)] for name in names} if names else dict(enumerate(cells))
         return _Scale(Table.of(Reading({name: kind or "mixed" for name, kind in zip(columns, types)}, ".")(columns)))
 
-    def __call__(self, x: Inputs) -> Arrays:
+    def on_inputs(self, x: Inputs, workers: int = 1) -> Arrays:
         if len(x.layout().get("shape", ())) != 1:
             raise ValueError(f"RankFeatures needs a table or vectors, and these are {x.kind}")
         table, known = Table.of(x), vars(self).setdefault("_scales", {})
@@ -114,3 +114,7 @@ class RankFeatures:
         if str(form) not in known:
             known[str(form)] = self._scale(*form)
         return Arrays(known[str(form)](table))
+
+    def __call__(self, x: Any) -> np.ndarray:
+        "The features of a table or an array."
+        return self.on_inputs(as_inputs(x)).data

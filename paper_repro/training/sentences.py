@@ -6,7 +6,9 @@
 __all__ = ['E5', 'MINILM', 'pieces', 'SentenceFeatures']
 
 # %% ../../nbs/training/10_sentences.ipynb #fe3e0f78
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -14,22 +16,39 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..common.checks import require, store
+from ..common.randomness import one_thread
+from ..data.inputs import Arrays, Inputs, Texts
 from .pretrained import PINNED, revision_of
 
-# %% ../../nbs/training/10_sentences.ipynb #1468aac5
+# %% ../../nbs/training/10_sentences.ipynb #1831a366
 E5, MINILM = "intfloat/e5-small-v2", "sentence-transformers/all-MiniLM-L6-v2"
 
 
+def _prepacked(layer: Any) -> Callable[[Any], Any]:
+    "What the linear `layer` computes, from weights that are already in oneDNN's order."
+    import torch
+
+    weight, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32), layer.bias
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 @cache
-def _encoder(name: str, revision: str, precision: str) -> Any:
+def _encoder(name: str, revision: str, precision: str, thread: int = 0) -> Any:
+    if thread:
+        first = _encoder(name, revision, precision, 0)
+        return deepcopy(first, {id(weight): weight for weight in first.parameters()})
     require("SentenceFeatures", "sentence_transformers", extra="text")
     import torch
     from sentence_transformers import SentenceTransformer  # slow to import
 
     from paper_repro.training.independence import choose_precision
 
-    model = SentenceTransformer(name, revision=revision, device="cpu")
-    return model.to(getattr(torch, choose_precision(precision, model.device)))
+    model = SentenceTransformer(name, revision=revision, device="cpu").requires_grad_(False)
+    model.to(getattr(torch, choose_precision(precision, model.device)))
+    for layer in model.modules() if torch.cpu._is_avx512_bf16_supported() else ():
+        if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.bfloat16:
+            layer.forward = _prepacked(layer)  # type: ignore[method-assign,assignment]
+    return model
 
 # %% ../../nbs/training/10_sentences.ipynb #8f28f92d
 def pieces(text: str, spans: list[tuple[int, int]], most: int) -> Iterator[tuple[str, int]]:
@@ -59,8 +78,8 @@ class SentenceFeatures:
         store(self, name=name, revision=revision_of(name, self.revision or PINNED.get(name)))
         store(self, prefix=usual if self.prefix is None else self.prefix)
 
-    def _one(self, text: str) -> np.ndarray:
-        model, prefix = _encoder(self.name, self.revision, self.precision), self.prefix or ""
+    def _one(self, model: Any, text: str) -> np.ndarray:
+        prefix = self.prefix or ""
         parts, room = [(text, 1)], model.max_seq_length - 2 - len(prefix.encode())
         if len(text.encode(errors="replace")) > room:  # a token takes at least a byte
             tokens = model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -74,4 +93,19 @@ class SentenceFeatures:
     def __call__(self, texts: list[str]) -> np.ndarray:
         if not isinstance(texts, list):
             raise ValueError("SentenceFeatures needs a list of texts")
-        return np.stack(list(map(self._one, texts)))
+        return np.stack([self._one(_encoder(self.name, self.revision, self.precision, 0), text) for text in texts])
+
+    def on_inputs(self, x: Inputs, workers: int) -> Arrays:
+        "The same for the encoder, on this many threads."
+        if not isinstance(x, Texts):
+            raise ValueError(f"SentenceFeatures needs a list of texts, and these are {x.kind}")
+        models = [_encoder(self.name, self.revision, self.precision, i) for i in range(min(workers, len(x), 8))]
+        import torch
+
+        def share(i: int) -> list[np.ndarray]:
+            torch.set_num_threads(1)
+            return [self._one(models[i], text) for text in x.data[i :: len(models)]]
+
+        with one_thread(), ThreadPoolExecutor(len(models)) as pool:
+            shares = list(pool.map(share, range(len(models))))
+        return Arrays(np.array([shares[i % len(models)][i // len(models)] for i in range(len(x))], float))
