@@ -9,7 +9,8 @@ from sklearn.linear_model import Ridge
 from paper_repro import DPA, CertifiedClassifier
 from paper_repro.data import messages
 from paper_repro.data.inputs import digests
-from paper_repro.data.records import as_records, with_origin
+from paper_repro.data.records import as_inputs, as_records, with_origin
+from paper_repro.training import partitions
 from paper_repro.training.learners import Group, Scored
 from paper_repro.training.pairs import PairHead
 from paper_repro.training.partitions import TableHead, least_squares
@@ -68,6 +69,31 @@ def test_a_fit_in_blocks_is_the_ridge_fit():
     penalty = 500 * np.cov(x.T, aweights=share, ddof=0).trace() / 5000
     plain, (weight, bias) = Ridge(penalty).fit(x, targets, share), least_squares(x, targets, share, 500)
     assert np.allclose(weight, plain.coef_, atol=1e-6) and np.allclose(bias, plain.intercept_, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [None, TableHead(), TableHead(ridge=1e-9)], ids=["default", "linear", "no penalty"])
+@pytest.mark.parametrize("columns", ["a", "b", "k", "abck", ["many", "a", "b"], ["b", "many"]], ids=str)
+def test_a_fit_from_sums_is_the_fit_from_the_matrix(model, columns, monkeypatch):
+    """The column `k` is one word throughout, and `many` has more words than a dense matrix takes."""
+    (x, y), found = table(9000), []
+    x = x.assign(k="same", many=[f"w{i % 700}" for i in range(9000)])[list(columns)]
+    for size in (10**9, 1):
+        monkeypatch.setattr(partitions, "LONG", size)
+        fitted = CertifiedClassifier(DPA(partitions=1), 3, model=model).fit(x, y, sample_weight=1 + np.arange(9000) % 3)
+        found.append(fitted.ensemble_.groups[0].models[0].outputs(fitted._points(x).x))
+    assert np.allclose(*found, atol=2e-4) and np.isfinite(found[1][:, :2]).all()
+
+
+@pytest.mark.parametrize("words", [125, 126, 127, 128, 129, 300])
+def test_a_records_digest_does_not_depend_on_how_many_words_there_are(words):
+    x = pd.DataFrame({"a": [f"w{i}" for i in range(words - 1)], "b": "same"})
+    assert np.array_equal(digests(as_inputs(x))[-1], digests(as_inputs(x[-1:]))[0])
+
+
+def test_partitions_are_remainders_however_many_records_there_are():
+    hashes = np.random.default_rng(0).integers(2**64, size=150_000, dtype=np.uint64)
+    for model, members in zip(range(290, 300), DPA(partitions=300).members(hashes, range(290, 300), [])):
+        assert np.array_equal(members, np.flatnonzero(hashes % np.uint64(300) == model))
 
 
 @pytest.mark.parametrize("model", [None, PairHead()], ids=["default", "pairs"])

@@ -74,7 +74,7 @@ def _column_type(value: str) -> tuple[str, Any]:
 def _warn_of_unique_words(x: Any) -> None:
     "Our own heads take each word for a category, and learn nothing from one that occurs once."
     for name, codes in zip(x.columns, x.codes.T) if hasattr(x, "codes") else ():
-        if len(set(codes.tolist())) > max(0.9 * len(codes), 20):
+        if len(x.words) > (most := max(0.9 * len(codes), 20)) - 2 and len(set(codes.tolist())) > most:
             advice = "If it names the rows, give --id; if it is free text, --text and --features"
             warnings.warn(f"the column {name!r} is of no use: nearly all its words differ. {advice}", stacklevel=1)
 

@@ -236,7 +236,7 @@ def _check_marks(columns: Sequence[_Column], commas: float) -> bool:
 def _values(column: pd.Series) -> Any:
     if isinstance(kind := column.dtype, pd.StringDtype) and kind.storage != "python":  # Arrow finds them for us
         places, values = pd.factorize(column, use_na_sentinel=False)
-        return Coded.of(places, values.array)
+        return Coded.of(places.astype(np.min_scalar_type(len(values))), values.array)
     if isinstance(column.dtype, pd.DatetimeTZDtype):
         column = column.dt.tz_convert(None)
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.to_numpy(object)
@@ -348,5 +348,6 @@ def _table(columns: Sequence[_Column], types: Sequence[Any], names: Any, about: 
         code[np.flatnonzero(wordy)], words = len(words) + places, words + different
         values.append(number)
         codes.append(code)
+    codes = [code.astype(np.min_scalar_type(INSTANT - len(words))) for code in codes]
     cells = _side_by_side(columns, values, _Column.numbers), _side_by_side(columns, codes, _Column.by_row)
     return Table(*cells, np.array(words, object), names and tuple(names), about)

@@ -9,6 +9,7 @@ __all__ = ['NUMBER', 'INSTANT', 'Table', 'column_types', 'level_word', 'as_frame
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -54,8 +55,9 @@ class Table(Inputs):
 
     def blocks(self, exact: bool = False) -> Iterator[Messages]:
         "The numbers of each row, and then a JSON list of its words if it has any."
-        shown: Any = (np.not_equal if exact else np.greater)(self.codes.T, NUMBER, order="C")
-        varying, start = np.flatnonzero(varies := shown.any(1)), 0
+        shown = partial(np.not_equal if exact else np.less, NUMBER, order="C")
+        varies = np.any([shown(self.codes[rows].T).any(1) for rows in self.chunks()] or [[False] * self.width], 0)
+        varying, start = np.flatnonzero(varies), 0
         between = ("[" + ", ".join(np.where(varies, "*", '""')) + "]").split("*")
         spellings = ["", *between, '"\\0"' if exact else '""', '""', *map(json.dumps, self.words)]
         pieces = Pieces.of([spelling.encode() for spelling in spellings])
@@ -63,8 +65,10 @@ class Table(Inputs):
             rows = slice(start, start := start + len(numbers))
             places = np.empty((2 * len(varying) + 1, len(numbers)), np.int32)
             places[::2] = 1 + np.arange(len(between))[:, None]
-            places[1::2] = self.codes[rows].T[varying] + (3 + len(between))  # so that -2 and -1 find theirs
-            yield Messages(numbers.head, (places * shown[varying, rows].any(0)).T, pieces)
+            places[1::2] = (codes := self.codes[rows].T[varying]) + np.int32(
+                3 + len(between)
+            )  # so that -2 and -1 find theirs
+            yield Messages(numbers.head, (places * shown(codes).any(0)).T, pieces)
 
     def unrounded(self) -> np.ndarray:
         return np.hstack([Arrays(self.data).unrounded().view(np.uint8), self.codes == INSTANT])

@@ -90,7 +90,7 @@ class Index(Model):
         return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self.sizes)
 
     def _judge(self, points: Any) -> np.ndarray:
-        step, found = int(np.clip(2**24 // self._split.count, 4, 64)), []
+        step, found = 4 * int(np.clip(2**24 // self._split.count, 1, 16)), []
         spare = np.empty(
             (min(step, points.shape[0]) + _kernels().products.POINTS) * (self._split.count + _kernels().products.PANEL),
             np.int32,

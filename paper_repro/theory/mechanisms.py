@@ -224,10 +224,13 @@ class DPA(TrainingMechanism):
         self, hashes: np.ndarray, models: range, rngs: Sequence[np.random.Generator]
     ) -> list[np.ndarray | slice]:
         size = np.uint64(self.partitions)  # NumPy divides far faster than it takes a remainder
-        rest = hashes // size
-        rest *= size
-        bucket = np.subtract(hashes, rest, out=rest).astype(np.min_scalar_type(self.partitions))
-        return [np.flatnonzero(bucket == model) for model in models]
+        found: list[list[np.ndarray]] = [[] for _ in models]
+        for start in range(0, max(len(hashes), 1), step := 2**16):  # a block stays in the cache
+            block = hashes[start : start + step]
+            bucket = (block - block // size * size).astype(np.min_scalar_type(self.partitions))
+            for model, parts in zip(models, found):
+                parts.append(start + (bucket == model).nonzero()[0])
+        return list(map(np.concatenate, found))
 
     @property
     def census(self) -> int:

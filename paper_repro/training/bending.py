@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from ..common.checks import number
+from ..data.inputs import Inputs
 from .learners import Model, State, Task
 from .partitions import TableHead, TableModel, least_squares, shares
 
@@ -71,18 +72,18 @@ class BendingHead(TableHead):
         )
         blank, mean = Bent(**vars(self.blank(task)), logarithm=np.array([logarithm])), share @ targets
         spread = np.abs(targets - mean).max() or 1.0
-        model = self.solve(blank, blank.matrix(task.x), (targets - mean) / spread, share, spread)
+        model = self.solve(blank, task.x, (targets - mean) / spread, share, spread)
         if task.classes:
             mean += 1 / (present := targets.any(0)).sum() - shares(replace(task, weights=None), self.balanced) @ targets
             mean[~present] = -np.inf
         yield replace(model, bias=mean + model.bias)
 
-    def solve(self, blank: Bent, x: Any, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
-        "The model that predicts `spread` times the centred `targets` from the features `x`, which it uses up."
-        scale = relevance(x, targets, share, deviations(x, share))
+    def solve(self, blank: Bent, rows: Inputs, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
+        "The model that predicts `spread` times the centred `targets` from these `rows`."
+        sums = blank.sums(rows, targets, share)
+        scale = sums.relevance() if sums else relevance(x := blank.matrix(rows), targets, share, deviations(x, share))
         scale[: 2 * len(blank.mean)] *= self.slope
-        scaled = x * scale if sparse.issparse(x) else np.multiply(x, scale, out=x)
-        weight, bias = least_squares(scaled, targets, share, self.ridge)
+        weight, bias = sums.solve(scale, self.ridge) if sums else least_squares(x * scale, targets, share, self.ridge)
         return replace(blank, weight=spread * scale * weight, bias=spread * bias)
 
     def restore(self, state: State, task: Task) -> Model:

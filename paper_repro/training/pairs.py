@@ -65,8 +65,8 @@ class PairHead(BendingHead):
         number("pairs", self.pairs)
         whole("picks", self.picks, 2, 100)
 
-    def solve(self, blank: Bent, x: Any, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
-        deviation, central = deviations(x, share), np.arange(x.shape[1]) < 2 * len(blank.mean)
+    def solve(self, blank: Bent, rows: Inputs, targets: np.ndarray, share: np.ndarray, spread: float) -> Bent:
+        deviation, central = deviations(x := blank.matrix(rows), share), np.arange(x.shape[1]) < 2 * len(blank.mean)
         scale = np.sqrt(relevance(x, targets, share, deviation)) * deviation
         picks = np.resize(np.argsort(-scale * deviation, kind="stable"), self.picks)
         weights = _sized(np.where(np.arange(self.picks) < x.shape[1], scale[picks], 0), deviation[picks])
