@@ -3,8 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.linear_model import Ridge
+from sklearn.kernel_approximation import RBFSampler
+from sklearn.linear_model import Ridge, RidgeClassifier
+from sklearn.pipeline import make_pipeline
 
 from paper_repro import DPA, CertifiedClassifier
 from paper_repro.data import messages
@@ -106,6 +109,33 @@ def test_stacked_scores_are_each_models_own(model):
     together = Group(group.indices, [Scored(each, 0.4) for each in group.models]).ballots(points)
     alone = np.array([each.values(points) for each in group.models]).T
     assert np.array_equal(together.numbers[..., 0], alone) and np.array_equal(together.classes, alone > 0.4)
+
+
+def test_heads_that_keep_only_their_own_columns_vote_like_dense_ones(tmp_path):
+    """One partition is wide enough to be dense, and one has a gap, which makes it a table's head."""
+    x, y = sparse.random(400, 900, 0.004, "lil", random_state=0), np.arange(400) % 2
+    x[0, :500], x[1, 3] = 0.1, np.nan
+    fitted = CertifiedClassifier(DPA(partitions=20), 3).fit(x.tocsr(), y)
+    kinds = [type(model).__name__ for model in fitted.ensemble_.groups[0].models]
+    assert set(kinds) == {"SparseLinear", "Linear", "TableModel"}
+    dense, test = CertifiedClassifier(DPA(partitions=1), 3), x.tocsr()[2:]
+    alone = CertifiedClassifier(DPA(partitions=1), 3).fit(test[:40], y[:40]).ensemble_.groups[0].models[0]
+    expected = dense.fit(test[:40].toarray(), y[:40]).ensemble_.groups[0].models[0]._outputs(as_inputs(test))
+    assert np.allclose(alone.outputs(as_inputs(test)), expected, atol=1e-4)
+    each = np.array([model.ballots(as_inputs(test)).classes for model in fitted.ensemble_.groups[0].models]).T
+    fitted.save(tmp_path)
+    assert np.array_equal(CertifiedClassifier.load(tmp_path).ballots(test.toarray()), each)
+    assert CertifiedClassifier(DPA(partitions=1), 2).fit(0 * test, y[2:]).ballots(test).min() == 0
+
+
+def test_each_part_of_each_partitions_pipeline_has_its_own_seed():
+    pipeline, (x, y) = make_pipeline(RBFSampler(n_components=3), RidgeClassifier()), table(200)
+
+    def seeds():
+        (group,) = CertifiedClassifier(DPA(partitions=3), 2, model=pipeline).fit(x[["a"]], y).ensemble_.groups
+        return [step.random_state for each in group.models for step in each.model]
+
+    assert len(set(found := seeds()) - {None}) == 6 and seeds() == found and pipeline[0].random_state is None
 
 
 class Hoarder(ClassifierMixin, BaseEstimator):

@@ -55,14 +55,18 @@ _BYTES = array("uint8", 1)
 
 
 @compiled(_BYTES, array("int32", 2), _BYTES, array("int64", 1), _BYTES, array("uint32", 2))
-def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -> None:
+def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -> bool:
     words, blocks = np.zeros(LANES * LONGEST // 4, np.uint32), np.zeros(LANES, np.int64)
     buffer, width, extra = words.view(np.uint8), len(head) // len(out), len(tail) // len(out)
     w, a, e = np.empty(64 * LANES, np.uint32), np.empty(68 * LANES, np.uint32), np.empty(68 * LANES, np.uint32)
     for first in range(0, len(out), LANES):
         blocks[:] = 0
         for row in range(first, min(first + LANES, len(out))):
-            begin = (row - first) * LONGEST
+            begin, size = (row - first) * LONGEST, width + extra + 9
+            for j in range(places.shape[1]):
+                size += starts[places[row, j] + 1] - starts[places[row, j]]
+            if size > LONGEST:
+                return False
             end = _copy(head, row * width, width, buffer, begin)
             for j in range(places.shape[1]):
                 piece = places[row, j]
@@ -85,13 +89,13 @@ def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -
             for lane in range(LANES):
                 for i in range(4 * (blocks[lane] == block + 1)):
                     out[first + lane, 3 - i], out[first + lane, 7 - i] = a[i * LANES + lane], e[i * LANES + lane]
+    return True
 
 # %% ../../nbs/data/01b_hashing.ipynb #47cf7273
 def short_digests(head: np.ndarray, places: np.ndarray, pool: np.ndarray, starts: np.ndarray, tail: np.ndarray) -> Any:
     "The digest of each row, as four 64-bit words, or `None`. Piece `i` is `pool[starts[i] : starts[i + 1]]`."
-    pieces = (starts[1:].take(places.T) - starts.take(places.T)).max(1).sum()
-    if head.shape[1] + pieces + tail.shape[1] + 9 > LONGEST:
-        return None
+    if places.size and not 0 <= places.min() <= places.max() < len(starts) - 1:
+        raise IndexError("no such piece")
     out = np.empty((len(head), 8), np.uint32)
-    _hash(head.flatten(), np.array(places, np.int32, order="C"), pool, starts, tail.flatten(), out)
-    return out.astype(">u4").view("<u8")
+    fits = _hash(head.flatten(), np.array(places, np.int32, order="C"), pool, starts, tail.flatten(), out)
+    return out.astype(">u4").view("<u8") if fits else None

@@ -171,6 +171,8 @@ def _declare(name: Any, kind: str) -> str:
 def _survey(column: _Column, kind: Any, strict: bool) -> str:
     "What a training `column` usually holds: `date`, `number` and its unit, or nothing in particular."
     words, instants = column.cells["word"] != "", column.cells["instant"]
+    if column.places is None and not instants.any():  # an array of numbers can have no fault
+        return "number" * (kind == "number" or kind is None and not np.isnan(column.cells["number"]).all())
     units: Any = column.cells["unit"]
     numbers, dated = (
         ~np.isnan(column.cells["number"]) & ~instants,

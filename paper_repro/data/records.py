@@ -194,7 +194,7 @@ class Records:
         "Indices sorted by digest, and the places among them of the records that share theirs with another."
         low = np.uint64(2 ** len(self).bit_length() - 1)  # a key is the first bits of a digest, and then its index
         keys = self._digests[:, 3] & ~low
-        keys |= np.arange(len(self), dtype=np.uint64)
+        keys |= np.arange(len(self), dtype=np.min_scalar_type(low))
         keys.sort()
         close, order = _beside((keys[1:] ^ keys[:-1]) <= low), np.bitwise_and(keys, low, out=keys).view(np.int64)
         order[close] = order[close][np.lexsort(self._digests[order[close]].T)]

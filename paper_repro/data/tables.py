@@ -99,14 +99,22 @@ class Table(Inputs):
         return as_frame(self, column_types(self, "text"))
 
 # %% ../../nbs/data/03_tables.ipynb #eb212ff8
+def _no_words(table: Inputs) -> dict[int, Any]:
+    "Where `_words` keeps what it has found, for the next model."
+    return {}
+
+
 def _words(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     "Each cell's place in a list of words. A gap is the empty word, and other cells that are no words are spelt out."
+    if column in (known := table.prepared(_no_words)):
+        return known[column]
     values, codes = table.data[:, column], table.codes[:, column].astype(np.int64)
     others = (wordless := np.flatnonzero(codes < 0))[~np.isnan(values[wordless])]
     extra = list(map(spelt, values[others].tolist(), (codes[others] == INSTANT).tolist()))
     codes[wordless], codes[others] = -1, -2 - np.arange(len(others))
     places, used = pd.factorize(codes, size_hint=64)
-    return places, [table.words[code] if code >= 0 else extra[-2 - code] if code < -1 else "" for code in used.tolist()]
+    words = [table.words[code] if code >= 0 else extra[-2 - code] if code < -1 else "" for code in used.tolist()]
+    return known.setdefault(column, (places, words))
 
 
 def column_types(table: Table, words: str = "category") -> list[Any]:
@@ -163,5 +171,5 @@ def level_word(level: Any) -> str:
 def as_frame(table: Table, types: list[Any], unseen: bool = True) -> pd.DataFrame:
     "A private DataFrame with these `types`. Without `unseen`, a word that is not among a column's levels is a gap."
     return pd.DataFrame(
-        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))}
+        {name: _column(table, i, kind, unseen) for i, (name, kind) in enumerate(zip(table.columns, types))}, copy=False
     )

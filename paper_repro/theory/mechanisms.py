@@ -228,8 +228,9 @@ class DPA(TrainingMechanism):
         for start in range(0, max(len(hashes), 1), step := 2**16):  # a block stays in the cache
             block = hashes[start : start + step]
             bucket = (block - block // size * size).astype(np.min_scalar_type(self.partitions))
-            for model, parts in zip(models, found):
-                parts.append(start + (bucket == model).nonzero()[0])
+            ranked, wanted = bucket.take(order := bucket.argsort(kind="stable")), np.array(models, bucket.dtype)
+            for parts, first, last in zip(found, ranked.searchsorted(wanted), ranked.searchsorted(wanted, "right")):
+                parts.append(start + order[first:last])
         return list(map(np.concatenate, found))
 
     @property

@@ -296,8 +296,9 @@ class Group:
         self.indices, self.models = indices, models
         linear = {place: model for place, model in enumerate(models) if isinstance(model, Linear)}
         bare = [model.model if isinstance(model, Scored) else model for model in models]
-        self.alike = [place for place, model in enumerate(bare) if model.together]
-        self._together: Any = self.alike and bare[self.alike[0]].together([bare[place] for place in self.alike])
+        kind = next((type(model) for model in bare if model.together), None)
+        self.alike = [place for place, model in enumerate(bare) if type(model) is kind]
+        self._together: Any = kind and kind.together([bare[place] for place in self.alike])
         self.others, self.stack = sorted(set(range(len(models))).difference(linear, self.alike)), None
         for place, model in linear.items():
             if self.stack is None:

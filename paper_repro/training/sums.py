@@ -6,6 +6,7 @@
 __all__ = ['Sums']
 
 # %% ../../nbs/training/01b_sums.ipynb #18ebfab8
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,28 @@ from scipy import sparse
 
 # %% ../../nbs/training/01b_sums.ipynb #5beb28de
 class Sums:
-    """What ridge regression needs to know of the `dense` features, of one column's words, and of centred `targets`.
+    """What ridge regression needs to know of some features, of one column's words, and of centred `targets`.
 
-    `words` has each record's place among `count` words, or -1. Their features stand before the dense one at `start`.
+    `dense` gives the features of a slice of the records. `words` has each record's place among `count` words, or -1.
+    Their features stand before the dense one at `start`.
     """
 
     def __init__(
-        self, dense: np.ndarray, words: np.ndarray, count: int, start: int, targets: np.ndarray, share: np.ndarray
+        self,
+        dense: Callable[[slice], Any],
+        words: np.ndarray,
+        count: int,
+        start: int,
+        targets: np.ndarray,
+        share: np.ndarray,
     ) -> None:
-        self.records, self.one = dense.shape  # the 1 comes after the dense features
+        self.records, self.one = len(share), dense(slice(1)).shape[1]  # the 1 comes after the dense features
         width = self.one + 1 + targets.shape[1]
         self.products, by_word = np.zeros((width, width)), np.zeros((1 + count, width))
-        for rows in (slice(first, first + 8192) for first in range(0, len(dense), 8192)):
+        step = max(2**16 // width, count, 2048)  # rows at a time, which then stay in the cache
+        for rows in (slice(first, first + step) for first in range(0, len(share), step)):
             a = np.empty((len(root := np.sqrt(share[rows])), width), order="F")
-            a[:, : self.one], a[:, self.one], a[:, self.one + 1 :] = dense[rows], 1, targets[rows]
+            a[:, : self.one], a[:, self.one], a[:, self.one + 1 :] = dense(rows), 1, targets[rows]
             a *= root[:, None]
             self.products += a.T @ a
             if count:
