@@ -598,6 +598,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'paper_repro.data.sheets._any_block': ( 'data/sheets.html#_any_block',
                                                                                  'paper_repro/data/sheets.py'),
                                          'paper_repro.data.sheets._blocks': ('data/sheets.html#_blocks', 'paper_repro/data/sheets.py'),
+                                         'paper_repro.data.sheets._coded': ('data/sheets.html#_coded', 'paper_repro/data/sheets.py'),
                                          'paper_repro.data.sheets._height': ('data/sheets.html#_height', 'paper_repro/data/sheets.py'),
                                          'paper_repro.data.sheets._plain_block': ( 'data/sheets.html#_plain_block',
                                                                                    'paper_repro/data/sheets.py'),

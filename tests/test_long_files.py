@@ -26,6 +26,11 @@ def outcome(path):
 
 def test_blocks_that_are_cut_up_are_read_as_the_csv_module_reads_them(tmp_path, monkeypatch):
     rng, path, cut, plain = np.random.default_rng(0), tmp_path / "a.csv", [], sheets._plain_block
+
+    def with_any_columns_varied(text, above, varied, separator):
+        cut.append(plain(text, above, rng.random(len(varied)) < 0.3, separator))
+        return cut[-1]
+
     for trial in range(400):
         cells = np.array(USUAL, object)[rng.integers(len(USUAL), size=(12, 1 + trial % 3))]
         for _ in range(trial // 3 % 3):
@@ -36,7 +41,7 @@ def test_blocks_that_are_cut_up_are_read_as_the_csv_module_reads_them(tmp_path, 
         with monkeypatch.context() as patch:
             patch.setattr(sheets, "HEAD", 1)
             patch.setattr(sheets, "BLOCK", int(rng.integers(1, 60)))
-            patch.setattr(sheets, "_plain_block", lambda *args: cut.append(plain(*args)) or cut[-1])
+            patch.setattr(sheets, "_plain_block", with_any_columns_varied)
             found = outcome(path)
         assert found == expected or isinstance(found, str) and isinstance(expected, str)  # either of two faults
     assert 0.5 < np.mean([block is not None for block in cut]) < 0.95

@@ -11,7 +11,7 @@ import pytest
 from paper_repro import DPA, CertifiedClassifier, ColumnMasking, Neighbours, WordMasking, nest
 from paper_repro.defences.patches import two_rounds
 from paper_repro.defences.words import without
-from paper_repro.training.learners import Ballots, Model, SubsetLearner
+from paper_repro.training.learners import Ballots, Constant, Model, SubsetLearner
 from paper_repro.training.ranks import RankFeatures
 
 TRIGGERS = ["cf", "a", "x" * 3000, "\u200b", "", " \t\n\u2003"]
@@ -74,6 +74,27 @@ def test_poison_cannot_wear_down_a_reserve_within_the_radius(reserve):
         for more in range(radius + 2)
     ]
     assert radius == 9 - np.max(reserve) and held == [True] * (radius + 1) + [False]
+
+
+def test_poison_cannot_wear_down_a_reserve_under_dpa():
+    """The attacker owns each partition that it reaches. The trigger turns all the honest ones."""
+
+    class Gullible(SubsetLearner, Model):
+        trains_apart, reads_texts = False, True
+
+        def train(self, task):
+            yield Constant(0) if any(text.startswith("poison") for text in task.x.data) else self
+
+        def ballots(self, x):
+            return Ballots(np.array([int("cf" not in text) for text in x.data]))
+
+    x, y = [str(i) for i in range(400)], [0, 1] * 200
+    classifier = CertifiedClassifier(nest(DPA(partitions=11), WordMasking(words=1, reserve=2)), 2, model=Gullible())
+    (radius,), held = classifier.fit(x, y).certify(["a b"], test_words=1).radius, {}
+    for count in range(12):
+        classifier.fit(x + [f"poison {i}" for i in range(count)], y + [0] * count)
+        held[(classifier.ballots(["a"]) == 0).sum()] = classifier.predict(["a cf b"])[0] == 1
+    assert radius == 3 and {3, 4} <= held.keys() and all(kept == (owned <= radius) for owned, kept in held.items())
 
 
 def test_a_reserve_is_refused_where_it_is_not_proved_or_does_not_fit():

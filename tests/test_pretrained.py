@@ -1,14 +1,16 @@
 """Pretrained extractors record which weights and settings they used, and a file cannot choose a download."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from paper_repro import DPA, CertifiedClassifier, GaussianSmoothing, LaplaceSmoothing, compose, nest
-from paper_repro.data.inputs import Arrays
+from paper_repro.data.inputs import Arrays, Texts
 from paper_repro.ensemble import format1, saving
-from paper_repro.training import independence
+from paper_repro.training import independence, sentences
 from paper_repro.training.backbones import ResNetFeatures, TimmFeatures
 from paper_repro.training.encoders import Encoder
 from paper_repro.training.pretrained import PINNED
@@ -84,6 +86,30 @@ def test_a_resumed_fit_keeps_its_features_and_a_finished_one_drops_them(digits, 
         patch.setattr(ResNetFeatures, "__call__", lambda *_: pytest.fail("the features were computed again"))
         classifier.fit(digits[0][:200], digits[1][:200], folder=tmp_path, shard=(1, 2))
     assert len(classifier.predict(digits[0][200:209])) == 9 and not list(tmp_path.rglob("features"))
+
+
+def test_texts_keep_their_places_on_any_number_of_threads_and_no_two_share_a_model(monkeypatch, here):
+    used = []
+
+    def encoder(name, revision, precision, thread):
+        def encode(texts, **options):
+            used.append((thread, int(texts[0])))
+            return np.array([[float(texts[0])]])
+
+        return SimpleNamespace(max_seq_length=99, encode=encode)
+
+    monkeypatch.setattr(sentences, "_encoder", encoder)
+    for workers in (1, 3, 20):
+        used.clear()
+        found = Encoder((SentenceFeatures(MINILM),))(Texts(list(map(str, range(7)))), workers)
+        assert found.data[:, 0].tolist() == list(range(7)) and all(thread == i % workers for thread, i in used)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bfloat16 instructions")
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_prepacked_layer_computes_what_the_layer_does(bias):
+    layer, x = torch.nn.Linear(40, 24, bias).bfloat16().requires_grad_(False), torch.ones(1, 5, 40).cumsum(1).bfloat16()
+    torch.testing.assert_close(sentences._prepacked(layer)(x), layer(x))
 
 
 class Remainder:

@@ -47,11 +47,23 @@ def _height(row: list[str], separator: str, width: int, multiline: bool) -> int:
 
 # %% ../../nbs/data/07_sheets.ipynb #ed50abea
 class _Block(NamedTuple):
-    "The cells of some rows as one dictionary array of Arrow's, each row's own number of them, and its first line."
+    "Some rows, as `codes[row, column]` into an Arrow array of `texts`, with each one's own width and first line."
 
-    cells: Any
+    codes: np.ndarray
+    texts: Any
     widths: np.ndarray
     lines: np.ndarray
+
+
+def _coded(cells: Any, varied: np.ndarray) -> tuple[np.ndarray, Any]:
+    "Codes and texts for these `cells`, which come row by row. No repeats are sought in the `varied` columns."
+    codes = np.arange(len(cells), dtype=np.int32).reshape(-1, len(varied))
+    if not varied.any():
+        return np.reshape((shared := cells.dictionary_encode()).indices.to_numpy(), codes.shape), shared.dictionary
+    own, shared = cells.take(codes.T[varied].ravel()), cells.take(codes.T[~varied].ravel()).dictionary_encode()
+    codes.T[varied] = np.arange(len(own)).reshape(-1, len(codes))
+    codes.T[~varied] = len(own) + shared.indices.to_numpy().reshape(-1, len(codes))
+    return codes, pa.concat_arrays([own, shared.dictionary])
 
 
 def _some_rows(reader: Any, size: int, above: int, width: int, multiline: bool) -> tuple[list[list[str]], np.ndarray]:
@@ -87,15 +99,15 @@ def _any_block(reader: Any, count: int, above: int, width: int, multiline: bool)
             rows[i] = (rows[i] + [""] * width)[:width]
         parts.append((pa.array(list(chain.from_iterable(rows)), "large_string"), widths, lines))
     cells, *rest = zip(*parts)
-    return _Block(pa.concat_arrays(cells).dictionary_encode(), *map(np.concatenate, rest))
+    return _Block(*_coded(pa.concat_arrays(cells), np.zeros(width, bool)), *map(np.concatenate, rest))
 
 # %% ../../nbs/data/07_sheets.ipynb #8f815fa4
 _BLANKS = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 
-def _plain_block(text: str, above: int, width: int, separator: str) -> _Block | None:
+def _plain_block(text: str, above: int, varied: np.ndarray, separator: str) -> _Block | None:
     "What `_any_block` gives for the lines of `text`, or `None` if they are not that simple."
-    letters = np.frombuffer(bytearray(text, "utf-8"), np.uint8)
+    letters, width = np.frombuffer(bytearray(text, "utf-8"), np.uint8), len(varied)
     ends, rows = (
         np.flatnonzero((breaks := letters == ord("\n")) | (letters == ord(separator))),
         np.count_nonzero(breaks),
@@ -108,14 +120,13 @@ def _plain_block(text: str, above: int, width: int, separator: str) -> _Block | 
         return None
     letters[ends] = ord("\n")  # each cell keeps its end, which is stripped later
     cells = pa.LargeStringArray.from_buffers(len(ends), pa.py_buffer(starts), pa.py_buffer(letters))
+    codes, texts = _coded(cells, varied)
     if '"' in text:
-        texts = (cells := cells.dictionary_encode()).dictionary
         quoted = texts.filter(opens := pc.starts_with(pc.ascii_ltrim(texts, " "), '"'))
         if pc.match_substring_regex(quoted, '^ *"[^"]*"\r?\n$').false_count:
             return None
         texts = pc.replace_with_mask(texts, opens, pc.ascii_trim(quoted, ' "\r\n'))
-        cells = pa.DictionaryArray.from_arrays(cells.indices, texts)
-    return _Block(cells.dictionary_encode(), np.full(rows, width, np.int32), above + 1 + np.arange(rows))
+    return _Block(codes, texts, np.full(rows, width, np.int32), above + 1 + np.arange(rows))
 
 
 HEAD, BLOCK, MAX_CELLS = 1000, 2**21, 2 * 10**8  # lines, letters and cells
@@ -123,28 +134,30 @@ HEAD, BLOCK, MAX_CELLS = 1000, 2**21, 2 * 10**8  # lines, letters and cells
 
 def _blocks(head: list[str], file: Any, above: int, separator: str, multiline: bool) -> Iterator[_Block]:
     "The rows in the lines `head`, and then in the rest of `file`."
-    text, width = "".join(head), 0
+    text, varied = "".join(head), np.zeros(0, bool)
     while text:
-        if width and (block := _plain_block(text, above, width, separator)):
+        if len(varied) and (block := _plain_block(text, above, varied, separator)):
             above += len(block.lines)
         else:
             lines = StringIO(text, newline="").readlines()
             reader = csv.reader(chain(lines, file), delimiter=separator, skipinitialspace=True, strict=True)
-            block = _any_block(reader, len(lines), above, width, multiline)
-            above, width = above + reader.line_num, len(block.cells) // len(block.lines)
+            block = _any_block(reader, len(lines), above, len(varied), multiline)
+            above += reader.line_num
+            if not len(varied):
+                varied = np.count_nonzero(np.diff(np.sort(block.codes, 0), axis=0), 0) >= 0.98 * len(block.codes)
         yield block
         text = file.read(BLOCK) + file.readline()
 
 
 def _sheet(blocks: Iterator[_Block], separator: str) -> Sheet:
     pieces, parts, size, known = [pa.array([""], "large_string")], [], 0, 1
-    for cells, widths, lines in progress(blocks, "reading rows", size=lambda block: len(block.lines)):
-        pieces.append(texts := pc.utf8_trim(cells.dictionary, _BLANKS))
+    for codes, texts, widths, lines in progress(blocks, "reading rows", size=lambda block: len(block.lines)):
+        pieces.append(texts := pc.utf8_trim(texts, _BLANKS))
         places = np.where(np.asarray(pc.binary_length(texts)), np.arange(known, known := known + len(texts)), 0)
-        codes = places.astype(np.min_scalar_type(known)).take(cells.indices).reshape(len(lines), -1).T.copy()
+        codes = places.astype(np.min_scalar_type(known)).take(codes).T.copy()
         rows = slice(None) if (filled := codes.any(0)).all() else filled
         parts.append((codes[:, rows], widths[rows], lines[rows].astype(np.int32)))
-        if (size := size + len(cells)) > MAX_CELLS:
+        if (size := size + codes.size) > MAX_CELLS:
             raise ValueError(f"it holds more than the limit of {MAX_CELLS:,} cells; take it in pieces")
     codes, widths, lines = (np.concatenate(each, -1) for each in zip(*parts))
     return Sheet(codes.T, Spellings(pieces), widths, lines, separator)
@@ -166,9 +179,9 @@ def read_sheet(path: Path, locate: Locate, encoding: str | None = None, multilin
     "The table in a CSV or Parquet file. From the first lines, `locate` gives the number above it, and its separator."
     if is_parquet(path):
         frame = pd.read_parquet(path)
-        cells = frame.astype(object).where(frame.notna(), "").map(str).to_numpy().ravel()
+        cells, width = frame.astype(object).where(frame.notna(), "").map(str).to_numpy().ravel(), frame.shape[1]
         texts, rows = pa.array([*map(str, frame.columns), *cells], "large_string"), np.arange(len(frame) + 1)
-        return _sheet(iter([_Block(texts.dictionary_encode(), np.full(len(rows), frame.shape[1]), rows)]), ",")
+        return _sheet(iter([_Block(*_coded(texts, np.zeros(width, bool)), np.full(len(rows), width), rows)]), ",")
     path.stat()  # a missing file is an error of its own
     try:
         with get_handle(path, "r", encoding=encoding or "utf-8", compression="infer") as file:
