@@ -139,5 +139,5 @@ def test_a_file_that_does_not_suit_the_model_is_named(cli, refused):
 @pytest.mark.parametrize("kind", ["Int64", "string", "boolean"])
 def test_a_missing_label_in_a_nullable_column_is_named(kind, refused):
     pd.DataFrame({"size": range(4), "label": pd.array([None, 0, 1, 1], "Int64").astype(kind)}).to_parquet("a.parquet")
-    cell = "''" if kind == "string" else "<NA>"
+    cell = "''" if getattr(pd.read_parquet("a.parquet").label.dtype, "storage", "") == "pyarrow" else "<NA>"
     refused(f"row 1 has {cell} in the column 'label'", *"fit a.parquet --classes 2 --partitions 1 --out m".split())

@@ -53,7 +53,7 @@ def bare_numbers(pieces: list[Any], decimal: str | None) -> BareNumbers:
         found = np.zeros(len(likely), np.int32)
         found[np.asarray(likely)] = list(map(place, shaped.dictionary.filter(likely).to_pylist()))
         bare = (found := found.take(shaped.indices)) > 0
-        numbers[bare] = texts.filter(bare).cast("float64")
+        numbers[bare] = texts.filter(pa.array(bare)).cast("float64")
         found[numbers == 0], numbers[numbers == 0] = 0, np.nan
         places.append(found.astype(np.min_scalar_type(len(shapes))))
     return BareNumbers(values, np.concatenate(places), shapes)
