@@ -65,9 +65,8 @@ class Table(Inputs):
             rows = slice(start, start := start + len(numbers))
             places = np.empty((2 * len(varying) + 1, len(numbers)), np.int32)
             places[::2] = 1 + np.arange(len(between))[:, None]
-            places[1::2] = (codes := self.codes[rows].T[varying]) + np.int32(
-                3 + len(between)
-            )  # so that -2 and -1 find theirs
+            codes = self.codes[rows].T[varying].astype(np.int32)
+            places[1::2] = codes + (3 + len(between))  # so that -2 and -1 find theirs
             yield Messages(numbers.head, (places * shown(codes).any(0)).T, pieces)
 
     def unrounded(self) -> np.ndarray:

@@ -75,10 +75,10 @@ def solve_ridge(x: Any, task: Task, ridge: float) -> tuple[np.ndarray, np.ndarra
     labels, share = (task.y == np.arange(len(task.classes))[:, None]).T, shares(task, balanced=True)
     even = (present := labels.any(0)) / present.sum()
     mean = even if task.weights is None else share @ labels
-    if isinstance(x, Model) and (sums := x.sums(task.x, labels - mean, share)):
+    if (table := hasattr(x, "sums")) and (sums := x.sums(task.x, labels - mean, share)):
         weight, bias = sums.solve(1.0, ridge)
     else:
-        weight, bias = least_squares(x.matrix(task.x) if isinstance(x, Model) else x, labels - mean, share, ridge)
+        weight, bias = least_squares(x.matrix(task.x) if table else x, labels - mean, share, ridge)
     return weight, np.where(present, bias + (mean - even), -np.inf)
 
 # %% ../../nbs/training/02_partitions.ipynb #9c049f1d

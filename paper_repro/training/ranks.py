@@ -48,13 +48,13 @@ class _Scale:
 
     def _columns(self, table: Table) -> np.ndarray:
         "A row for each column's numbers, and one for each of its known words."
-        used, codes = np.unique(table.codes, return_inverse=True) if any(self.words) else (np.zeros(0, int), None)
-        folded = np.array(keys([table.words[code] if code >= 0 else "" for code in used]), object)
         found = [table.data.T]
-        for column, words in enumerate(self.words):
+        for values, codes, words in zip(table.data.T, table.codes.T, self.words):
             if words:
-                gaps = np.isnan(table.data[:, column]) & (table.codes[:, column] < 0)
-                found.append(np.where(gaps, np.nan, (np.c_[words].astype(object) == folded)[:, codes[:, column]]))
+                used, places = np.unique(codes, return_inverse=True)
+                folded = np.array(keys([table.words[code] if code >= 0 else "" for code in used]), object)
+                matches = (np.array(words, object)[:, None] == folded)[:, places]
+                found.append(np.where(np.isnan(values) & (codes < 0), np.nan, matches))
         return np.vstack(found)
 
     def __call__(self, table: Table) -> np.ndarray:
