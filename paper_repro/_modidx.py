@@ -2386,6 +2386,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'paper_repro/training/packing.py'),
                                               'paper_repro.training.packing._Reader.TreeNode': ( 'training/packing.html#_reader.treenode',
                                                                                                  'paper_repro/training/packing.py'),
+                                              'paper_repro.training.packing._Reader._spline': ( 'training/packing.html#_reader._spline',
+                                                                                                'paper_repro/training/packing.py'),
                                               'paper_repro.training.packing._code': ( 'training/packing.html#_code',
                                                                                       'paper_repro/training/packing.py'),
                                               'paper_repro.training.packing._named': ( 'training/packing.html#_named',

@@ -49,7 +49,8 @@ def test_scikit_learn_can_clone_score_and_search_it():
     assert cross_val_score(copy, X[:100], Y[:100], cv=2).min() > 0.7
     grid = {"model__C": [1e-6, 1.0], "mechanism": [DPA(partitions=3), DPA(partitions=9)]}
     search = GridSearchCV(copy.set_params(features=None), grid, scoring=certified_scorer(2), cv=2).fit(X, Y)
-    assert search.best_params_ == {"model__C": 1.0, "mechanism": DPA(partitions=9)} and classifier.model.C == 1
+    assert search.best_params_ == {"model__C": 1.0, "mechanism": DPA(partitions=9)}
+    assert classifier.model.get_params() == LogisticRegression().get_params()
 
 
 @pytest.mark.parametrize("mechanism", [DPA(partitions=5), SMOOTHED, compose(PRIVATE, GaussianSmoothing(sigma=1))])

@@ -17,6 +17,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.ensemble import RandomForestClassifier, StackingClassifier
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import RidgeClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import FunctionTransformer
 
@@ -31,7 +32,7 @@ from paper_repro import (
     train_and_vote,
 )
 from paper_repro.ensemble import saving
-from paper_repro.training.packing import unpack
+from paper_repro.training.packing import pack, unpack
 from paper_repro.training.weights import read_state, write_state
 from paper_repro.votes import merge
 
@@ -238,6 +239,19 @@ def test_a_stored_regressor_and_votes_by_contributor_open():
     votes = load_votes(DATA / "format3.npz")
     assert (votes.counts.tolist(), votes.abstentions.tolist()) == ([[8, 0], [0, 8]], [1, 1])
     assert votes.certify().radius.tolist() == [3, 3] and votes.certify().attrs["unit"] == "contributors"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_splines_that_an_older_scipy_stored_still_open():
+    """Within the records' range, the basis functions add up to 1."""
+    for fitted in CertifiedClassifier.load(DATA / "splines1").ensemble_.groups[0].models:
+        (spline,) = fitted.model[0].bsplines_
+        assert spline.k == 3 and spline([0.4, 0.6]).shape == (2, 7) and np.allclose(spline([0.4, 0.6]).sum(1), 1)
+
+
+def test_a_parameter_that_is_newer_than_the_file_gets_its_default():
+    del (older := RidgeClassifier(alpha=3)).tol
+    assert unpack(pack(older))[0].get_params() == RidgeClassifier(alpha=3).get_params()
 
 
 def test_a_copied_file_is_noticed_in_format_1_too(tmp_path):

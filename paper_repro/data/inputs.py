@@ -97,7 +97,7 @@ class Inputs:
 def finite(numbers: np.ndarray, columns: Sequence[Any] = ()) -> np.ndarray:
     "`numbers`, refused if any is missing or infinite. The error names one of `columns`, if given."
     if not (usable := np.isfinite(numbers)).all():
-        where = f"the column {columns[usable.all(0).argmin()]!r} holds" if columns else "the inputs hold"
+        where = f"the column {columns[int(usable.all(0).argmin())]!r} holds" if columns else "the inputs hold"
         raise ValueError(f"{where} NaN or infinite values where numbers are needed; fill them with a constant")
     return numbers
 

@@ -106,8 +106,8 @@ MAX_WORK = 2**23  # cells times mixture terms
 def _step_spacing(loss: Floats, weight: Floats, span: float, steps: int, terms: int) -> float:
     "A spacing for one step, from a table of its `loss`, the `weight` between entries, and the `span` to be covered."
     middle = (loss[1:] + loss[:-1]) / 2
-    mean = weight @ middle / weight.sum()
-    deviation = np.sqrt(weight @ (middle - mean) ** 2 / weight.sum())
+    mean = float(weight @ middle / weight.sum())
+    deviation = float(np.sqrt(weight @ (middle - mean) ** 2 / weight.sum()))
     drift = min(steps * abs(mean), LOSS_CAP)
     width = max(span, SUM_DEVIATIONS * deviation * np.sqrt(steps), drift, 1e-7)  # of the composed loss; never 0
     wanted = min(deviation / POINTS_PER_DEVIATION, width / (4 * GRID))

@@ -107,7 +107,7 @@ def biconjugate(curves: Sequence[Tradeoff]) -> Tradeoff:
     "Theorem C.8: the largest convex function below all of `curves`. Exact up to rounding."
     corners = np.concatenate([[0.0, 1.0], *(f.alpha for f in curves)])
     alpha = np.unique(corners.clip(0, 1).round(12))
-    lowest = np.min([f(alpha) for f in curves], axis=0)
+    lowest = np.array([f(alpha) for f in curves]).min(0)
     falls = _hull_slopes(alpha, lowest, convex=True) * np.diff(alpha)
     return Tradeoff(alpha, lowest[0] + np.concatenate([[0.0], np.cumsum(falls)]))
 

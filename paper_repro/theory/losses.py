@@ -233,7 +233,7 @@ def power(losses: LossDistribution, times: int) -> LossDistribution:
     length = fft.next_fast_len(int(points / stride) + MARGIN, real=True) * stride
 
     spectrum = fft.rfft(losses.pair(), length)
-    alive = 1 + np.flatnonzero((np.abs(spectrum) > FAINTEST ** (1 / times)).any(0)).max(initial=0)
+    alive = 1 + int(np.flatnonzero((np.abs(spectrum) > FAINTEST ** (1 / times)).any(0)).max(initial=0))
     while stride > 1 and 2 * alive * stride > length:
         stride //= 2
     roll, turns = _rotation(times * losses.start - start, alive, length), np.arange(alive) / length

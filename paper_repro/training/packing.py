@@ -13,6 +13,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from io import BytesIO
 from types import FunctionType
 from typing import Any
@@ -113,8 +114,6 @@ _VALUES = {
     "sklearn.utils.validation.check_array",
     *(f"sklearn.cluster._kmeans._kmeans_single_{name}" for name in ("lloyd", "elkan")),
     "sklearn.preprocessing._function_transformer._identity",
-    "scipy.interpolate._bsplines.BSpline",
-    "scipy._lib.array_api_compat.numpy._aliases.asarray",
 }
 
 
@@ -240,14 +239,26 @@ class _Reader(_Plain):
             raise _unsafe("functools.partial")
         return partial(function, **self(content["kwds"]))
 
+    def _spline(self, state: Any) -> Any:
+        "SciPy's versions store a spline in different ways, so it is made anew from its knots and coefficients."
+        fields = (state["content"][0]["content"] if state["__loader__"] == "TupleNode" else state)["content"]
+        t, c, k, extrapolate, axis = (
+            self(fields.get(name) or fields[f"_{name}"]) for name in ("t", "c", "k", "extrapolate", "axis")
+        )
+        return import_module("scipy.interpolate").BSpline(t, np.moveaxis(c, 0, axis), k, extrapolate, axis)
+
     def ObjectNode(self, node: Any) -> Any:
+        if (node["__module__"], node["__class__"]) == ("scipy.interpolate._bsplines", "BSpline"):
+            return self._spline(node["content"])
         if (node["__module__"], node["__class__"]) == ("paper_repro.training.packing", "Vocabulary"):
             flat = self(node["content"])
             return dict(zip(json.loads(flat["words"]), flat["numbers"].tolist()))
         kind, state = _named(node, self.own), self(node["content"]) if "content" in node else None
         if not isinstance(kind, type) or issubclass(kind, np.generic | np.dtype):
             raise _unsafe(node["__class__"])
-        self.version = state.get("_sklearn_version", self.version) if isinstance(state, dict) else self.version
+        if isinstance(state, dict) and "_sklearn_version" in state:  # a parameter that is newer gets its default
+            self.version, known = state["_sklearn_version"], signature(kind).parameters.values()
+            state = {each.name: each.default for each in known if each.default is not each.empty} | state
         return _with_state(kind.__new__(kind), state)  # type: ignore[call-overload]
 
     def TreeNode(self, node: Any) -> Any:
