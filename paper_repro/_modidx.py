@@ -2560,6 +2560,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'paper_repro/training/ranks.py')},
             'paper_repro.training.selection': { 'paper_repro.training.selection._cut_off': ( 'training/selection.html#_cut_off',
                                                                                              'paper_repro/training/selection.py'),
+                                                'paper_repro.training.selection._gather': ( 'training/selection.html#_gather',
+                                                                                            'paper_repro/training/selection.py'),
                                                 'paper_repro.training.selection._sorted': ( 'training/selection.html#_sorted',
                                                                                             'paper_repro/training/selection.py'),
                                                 'paper_repro.training.selection.nearest_labels': ( 'training/selection.html#nearest_labels',

@@ -73,8 +73,8 @@ def _tiles(_: Any, arguments: Any = None) -> Any:
             cell = builder.gep(base, [builder.add(builder.mul(index, stride), offset)])
             return builder.bitcast(cell, kind.as_pointer())
 
-        for start in range(0, PANEL, 3 * lanes):
-            columns = range(start, start + 3 * lanes, lanes)
+        for start in range(0, PANEL, width := lanes * (3 if lanes == 16 else 2)):
+            columns = range(start, start + width, lanes)
             sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in product(range(POINTS), columns)}
             with cgutils.for_range(builder, pairs) as loop:
                 _prefetch(builder, place(ahead, loop.index, size(4), size(0), cgutils.int8_t))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..common.compiling import array, compiled
 
@@ -22,6 +23,20 @@ def _cut_off(products: Any, stride: int, wanted: int) -> int:
         bins[min(max((2**24 - products[i]) >> 14, 0), 2048)] += 1
     last = int(np.searchsorted(np.cumsum(bins), wanted))
     return 2**24 + 1 - (last + 1 << 14) if last < 2048 else -(2**31)
+
+# %% ../../nbs/training/18b_selection.ipynb #b6e8635a
+@numba.njit
+def _gather(products: Any, least: int, places: Any) -> int:
+    "Write the places of the `products` that reach `least` into `places`, in order, and give their number."
+    found = 0
+    for start in range(0, len(products), 64):
+        bits, part = np.uint64(0), products[start : start + 64]
+        for i in range(len(part)):
+            bits |= np.uint64(part[i] >= least) << np.uint64(i)
+        while bits:
+            places[found] = start + np.int64(trailing_zeros(bits))
+            found, bits = found + 1, bits & (bits - np.uint64(1))
+    return found
 
 # %% ../../nbs/training/18b_selection.ipynb #12f2bf02
 @numba.njit
@@ -46,12 +61,9 @@ def nearest_labels(products: Any, labels: Any, wanted: int) -> Any:
     "The `labels` of the `wanted` largest `products`, largest first. Of equal ones, the earlier comes first."
     if len(labels) != len(products):
         raise ValueError("each record needs one label")
-    reaching, found = np.empty(len(products), np.uint32), np.uint64(0)
+    reaching, found = np.empty(len(products), np.uint32), 0
     for stride, rank in ((16, int(wanted / 16 + wanted**0.5) + 1), (1, wanted)):
-        least, found = _cut_off(products, stride, rank), np.uint64(0)
-        for i in range(len(products)):  # with no branch, which the processor would often mispredict
-            reaching[found] = i
-            found += np.uint64(products[i] >= least)
+        found = _gather(products, _cut_off(products, stride, rank), reaching)
         if found >= wanted:
             break
     keys = np.empty(found, np.uint64)
