@@ -34,7 +34,7 @@ def _gather(products: Any, least: int, places: Any) -> int:
         for i in range(len(part)):
             bits |= np.uint64(part[i] >= least) << np.uint64(i)
         while bits:
-            places[found] = start + np.int64(trailing_zeros(bits))
+            places[found] = start + np.int64(trailing_zeros(bits))  # type: ignore[call-arg]
             found, bits = found + 1, bits & (bits - np.uint64(1))
     return found
 
