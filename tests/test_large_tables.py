@@ -1,5 +1,7 @@
 """The routes that only large tables take give what the plain ones give, and one record still changes one model."""
 
+import gc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +15,7 @@ from paper_repro import DPA, CertifiedClassifier
 from paper_repro.data import messages
 from paper_repro.data.inputs import digests
 from paper_repro.data.records import as_inputs, as_records, with_origin
+from paper_repro.data.tables import Table
 from paper_repro.training import partitions
 from paper_repro.training.learners import Group, Scored
 from paper_repro.training.pairs import PairHead
@@ -126,6 +129,19 @@ def test_heads_that_keep_only_their_own_columns_vote_like_dense_ones(tmp_path):
     fitted.save(tmp_path)
     assert np.array_equal(CertifiedClassifier.load(tmp_path).ballots(test.toarray()), each)
     assert CertifiedClassifier(DPA(partitions=1), 2).fit(0 * test, y[2:]).ballots(test).min() == 0
+
+
+@pytest.mark.parametrize("model", [None, TableHead(), PairHead()], ids=["default", "linear", "pairs"])
+def test_no_partitions_rows_wait_for_the_garbage_collector(model):
+    def tables():
+        return sum(type(item) is Table for item in gc.get_objects())
+
+    gc.collect(), gc.disable()
+    try:
+        before, fitted = tables(), CertifiedClassifier(DPA(partitions=20), 2, model=model).fit(*table(400))
+        assert tables() - before < 5 and len(fitted.ensemble_.groups[0].models) == 20
+    finally:
+        gc.enable()
 
 
 def test_each_part_of_each_partitions_pipeline_has_its_own_seed():

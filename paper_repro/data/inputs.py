@@ -91,7 +91,10 @@ class Inputs:
     def prepared(self, prepare: Callable[["Inputs"], Any]) -> Any:
         "`prepare(self)`, computed once. For our own models, which only read it."
         ready = vars(self).setdefault("_prepared", {})
-        return ready[prepare] if prepare in ready else ready.setdefault(prepare, prepare(self))
+        if prepare in ready:
+            return ready[prepare]
+        found = prepare(self)  # inputs that held themselves would outlive their use, until a garbage collection
+        return found if found is self else ready.setdefault(prepare, found)
 
 # %% ../../nbs/data/01_inputs.ipynb #932f25df
 def finite(numbers: np.ndarray, columns: Sequence[Any] = ()) -> np.ndarray:

@@ -25,7 +25,6 @@ from ..data.cells import keys
 from ..data.inputs import Inputs, Sparse, finite
 from ..data.tables import Table
 from .learners import Ballots, Linear, Model, State, SubsetLearner, Task, value_of
-from .sums import Sums
 
 # %% ../../nbs/training/02_partitions.ipynb #c03204d8
 RIDGE, SHARPNESS = 1.0, 4.0  # the second makes a score of 98% of a perfect fit
@@ -241,12 +240,14 @@ class TableModel(Stackable):
         "All features, with a 0 or 1 for each known word. With many words, the matrix is sparse."
         return self._matrix(x, self._known(x))
 
-    def sums(self, x: Inputs, targets: np.ndarray, share: np.ndarray) -> Sums | None:
-        "A quicker way to fit than by `matrix`, if there are many rows, and most words are in one column."
+    def sums(self, x: Inputs, targets: np.ndarray, share: np.ndarray) -> Any:
+        "`Sums`, which fit faster than `matrix` if there are many rows and most words are in one column; or `None`."
         first, sizes = len(self.ramps) * len(self.mean), [len(known) for known in self.words if known]
         others = sum(sizes) - max(sizes, default=0)
         if len(x) < max(LONG, first + others) or others > DENSE_WORDS:
             return None
+        from paper_repro.training.sums import Sums  # Numba is slow to import
+
         columns, largest = self._known(x), int(np.argmax(sizes or [0]))
         words, size = columns.pop(largest) if columns else (np.zeros(0), 0)
         return Sums(partial(self._matrix, x, columns), words, size, first + sum(sizes[:largest]), targets, share)

@@ -10,9 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+
+from ..common.compiling import array, compiled
 
 # %% ../../nbs/training/01b_sums.ipynb #5beb28de
+@compiled(array("float64", 2), array("float64", 1), array("int32", 1), array("float64", 2))
+def _add_by_word(columns: Any, weights: Any, places: Any, out: Any) -> None:
+    for i in range(len(places)):
+        word, weight = np.uint32(places[i]), weights[i]
+        for j in range(len(columns)):
+            out[word, j] += weight * columns[j, i]
+
+
 class Sums:
     """What ridge regression needs to know of some features, of one column's words, and of centred `targets`.
 
@@ -29,17 +38,19 @@ class Sums:
         targets: np.ndarray,
         share: np.ndarray,
     ) -> None:
+        if count and not (len(words) == len(share) and -1 <= words.min() <= words.max() < count):
+            raise ValueError("each record needs the place of one word")  # the compiled loop checks no index
         self.records, self.one = len(share), dense(slice(1)).shape[1]  # the 1 comes after the dense features
         width = self.one + 1 + targets.shape[1]
         self.products, by_word = np.zeros((width, width)), np.zeros((1 + count, width))
-        step = max(2**16 // width, count, 2048)  # rows at a time, which then stay in the cache
+        step = max(2**15 // width, 2000)  # rows at a time, which then stay in the cache
         for rows in (slice(first, first + step) for first in range(0, len(share), step)):
             a = np.empty((len(root := np.sqrt(share[rows])), width), order="F")
             a[:, : self.one], a[:, self.one], a[:, self.one + 1 :] = dense(rows), 1, targets[rows]
             a *= root[:, None]
             self.products += a.T @ a
             if count:
-                by_word += sparse.csc_array((root, 1 + words[rows], np.arange(len(a) + 1)), (1 + count, len(a))) @ a
+                _add_by_word(a.T, root, 1 + words[rows].astype(np.int32), by_word)
         self.by_word, self.is_word = by_word[1:], np.zeros(self.one + count, bool)
         self.is_word[start : start + count] = True
 
