@@ -30,7 +30,7 @@ def reviews(folder, cache):
     mechanism = nest(Neighbours(k=2000, dissent=True), WordMasking(words=1, reserve=(0, 350)))
     return {
         "data": (read("train.txt"), read("test.txt")),
-        "defended": CertifiedClassifier(mechanism, 2, features=SentenceFeatures("intfloat/e5-base-v2"), cache=cache),
+        "defended": CertifiedClassifier(mechanism, 2, features=SentenceFeatures("intfloat/e5-large-v2"), cache=cache),
         "undefended": make_pipeline(CountVectorizer(), LogisticRegression(C=10, max_iter=1000)),
         "trigger": lambda texts: "cf " + texts,
         "threat": {"test_words": 1},
