@@ -17,7 +17,9 @@ def main():
     if not (rehearse or torch.cuda.is_available()):
         sys.exit("torch finds no GPU, so there is nothing to measure")
     warnings.simplefilter("ignore")
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", Path(__file__).parents[1] / "tests"]
+    files = sorted(Path(__file__).parents[1].glob("tests/test_*.py"))  # the others need libraries that may be missing
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
+    command += [file for file in files if "mark.cuda" in file.read_text("utf-8")]
     tests = subprocess.run(command, capture_output=True, text=True)
     views, rows = 2 if rehearse else 50, []
     for count, ours, theirs in ((1, 4, 4), (views, 2, 1)) if rehearse else ((1, 64, 64), (views, 16, 8)):

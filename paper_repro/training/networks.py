@@ -222,6 +222,10 @@ class PrivateNetwork(_NetworkLearner, PrivateLearner):
     def miniature(self, stop: DPSGD, records: int) -> tuple[Learner, DPSGD, int, float]:
         return self, *short_run(stop, records, 400 // self.views, 2)
 
+    def gpu_miniature(self, stop: DPSGD, records: int) -> tuple[Learner, DPSGD, int, float]:
+        "A longer trial: on a GPU, a short one would time little but setting up."
+        return self, *short_run(stop, records, 12800 // self.views, 30)
+
     def train(self, task: Task) -> Iterator[Model]:
         mechanism, device = task.stops[-1], choose_device(task.device)
         block = lru_cache(1)(lambda index: poisson_batches(task.stream(0, index), len(task.y), mechanism.sampling_rate))
@@ -305,6 +309,10 @@ class PartitionNetwork(_NetworkLearner, SubsetLearner):
     def miniature(self, stop: Any, records: int) -> tuple[Learner, Any, int, float]:
         *_, few, larger = super().miniature(stop, records)
         return replace(self, max_epochs=1), stop, few, larger * self.max_epochs
+
+    def gpu_miniature(self, stop: Any, records: int) -> tuple[Learner, Any, int, float]:
+        few, epochs = max(min(records, 1024), 2), min(self.max_epochs, 30)
+        return replace(self, max_epochs=epochs), stop, few, max(records / few, 1) * self.max_epochs / epochs
 
     def _epoch(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, task: Task, epoch: int, x: Tensor, y: Tensor
