@@ -331,29 +331,34 @@ def batch_norm_network():
     )
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mixed", [False, True])
 @in_this_process()
 @one_thread()
-def test_on_a_gpu_the_size_of_a_batch_does_not_move_its_other_records(mixed):
+def test_the_size_of_a_batch_does_not_move_its_other_records(mixed, device):
     torch.manual_seed(0)
-    model, views = resnet18(10, pretrained=False).cuda(), torch.rand(33, 20, 1, 28, 28).cuda()
+    count = 20 if device == "cuda" else 1
+    model, views = resnet18(10, pretrained=False).to(device), torch.rand(33, count, 1, 28, 28).to(device)
     nn.init.normal_(model[2].weight, std=0.05)
-    clipper, y, hashes = Clipper(model, (1, 28, 28), 1.0, 640, mixed), torch.randint(10, (33,)).cuda(), np.arange(33)
+    clipper, y, hashes = (
+        Clipper(model, (1, 28, 28), 1.0, 32 * count, mixed),
+        torch.randint(10, (33,)).to(device),
+        np.arange(33),
+    )
 
     def total(part):
-        clipper(y[part], 20, views[part].__getitem__, sums := clipper.zeros(), hashes[part].astype(np.uint64))
+        clipper(y[part], count, views[part].__getitem__, sums := clipper.zeros(), hashes[part].astype(np.uint64))
         return torch.cat([each.flatten() for each in sums]).double()
 
     assert (total(slice(None)) - total(slice(1, None)) - total(slice(1))).norm() < 2e-5
 
 
-def test_a_trial_on_a_gpu_scales_up_to_the_whole_run():
+def test_a_trial_on_a_gpu_scales_up_to_the_whole_run(monkeypatch):
+    monkeypatch.setattr(networks, "choose_device", torch.device)
     whole = DPSGD(sampling_rate=0.002, noise_multiplier=3, steps=6000)
-    _, short, records, larger = PrivateNetwork(None, views=50).gpu_miniature(whole, 60_000)
+    _, short, records, larger = PrivateNetwork(None, views=50).miniature(whole, 60_000, "cuda")
     assert records == 120 and short.steps * larger == 6000
-    learner, _, records, larger = networks.PartitionNetwork(None).gpu_miniature(None, 3000)
+    learner, _, records, larger = networks.PartitionNetwork(None).miniature(None, 3000, "cuda")
     assert learner.max_epochs * records * larger == pytest.approx(400 * 3000)
 
 

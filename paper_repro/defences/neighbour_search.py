@@ -138,5 +138,5 @@ class NeighbourIndex(Learner):
             (vectors := sparse.csr_array((vectors, state["columns"], state["starts"]), shape)).check_format()
         return Index(task.stops[-1], vectors, state["sizes"])
 
-    def miniature(self, stop: Any, records: int) -> tuple[Learner, Any, int, float]:
+    def miniature(self, stop: Any, records: int, device: str = "cpu") -> tuple[Learner, Any, int, float]:
         return self, stop, (few := min(records, 16384)), records / few  # a search through fewer is mostly overhead

@@ -49,12 +49,8 @@ def _one_model(run: Run, sample: Inputs) -> tuple[Group, float, float]:
     "A miniature group, the seconds to train one real model, and how much more work that one is."
     recipe, training = run.recipe, run.recipe.defence.training
     (members,) = training.members(run.train.identity[:, 0], range(1), [np.random.default_rng(0)])
-    miniature = recipe.learner.miniature
-    if hasattr(recipe.learner, "gpu_miniature"):
-        from paper_repro.training.independence import choose_device
-
-        miniature = recipe.learner.gpu_miniature if choose_device(recipe.encoder.device).type == "cuda" else miniature
-    learner, stop, records, larger = miniature(training.mechanism, len(run.train.identity[members]))
+    size = len(run.train.identity[members])
+    learner, stop, records, larger = recipe.learner.miniature(training.mechanism, size, recipe.encoder.device)
     rows, indices = np.arange(records), range(min(learner.group, recipe.models, 8))
     x, y = sample.rows(rows % len(sample)), rows % len(recipe.classes)
     tasks = [Task(x, y, recipe.classes, 0, model, recipe.encoder.device, stops=[stop]) for model in indices]

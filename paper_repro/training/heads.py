@@ -102,5 +102,5 @@ class LinearHead(PrivateLearner):
     def restore(self, state: State, task: Task) -> Model:
         return Linear(state["weight"], state["bias"], unit=True)
 
-    def miniature(self, stop: DPSGD, records: int) -> tuple[Learner, DPSGD, int, float]:
+    def miniature(self, stop: DPSGD, records: int, device: str = "cpu") -> tuple[Learner, DPSGD, int, float]:
         return self, *short_run(stop, records, 400, 128)

@@ -140,7 +140,7 @@ class Learner:
         "Whatever tells this learner apart from others."
         return self
 
-    def miniature(self, stop: Any, records: int) -> tuple["Learner", Any, int, float]:
+    def miniature(self, stop: Any, records: int, device: str = "cpu") -> tuple["Learner", Any, int, float]:
         "For a trial run: a quicker learner, its stop, its number of records, and how much more work the real one is."
         return self, stop, (few := max(min(records, 256), 2)), max(records / few, 1)
 

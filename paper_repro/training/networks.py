@@ -219,12 +219,9 @@ class PrivateNetwork(_NetworkLearner, PrivateLearner):
         for parameter, total in zip(trainable(clipper.model), sums):
             parameter.data.sub_(total, alpha=size)
 
-    def miniature(self, stop: DPSGD, records: int) -> tuple[Learner, DPSGD, int, float]:
-        return self, *short_run(stop, records, 400 // self.views, 2)
-
-    def gpu_miniature(self, stop: DPSGD, records: int) -> tuple[Learner, DPSGD, int, float]:
-        "A longer trial: on a GPU, a short one would time little but setting up."
-        return self, *short_run(stop, records, 12800 // self.views, 30)
+    def miniature(self, stop: DPSGD, records: int, device: str = "cpu") -> tuple[Learner, DPSGD, int, float]:
+        views, steps = (12800, 30) if choose_device(device).type == "cuda" else (400, 2)
+        return self, *short_run(stop, records, views // self.views, steps)
 
     def train(self, task: Task) -> Iterator[Model]:
         mechanism, device = task.stops[-1], choose_device(task.device)
@@ -306,12 +303,9 @@ class PartitionNetwork(_NetworkLearner, SubsetLearner):
         for name, least in (("batch_size", 2), ("max_epochs", 1), ("patience", 1)):
             whole(name, getattr(self, name), least)
 
-    def miniature(self, stop: Any, records: int) -> tuple[Learner, Any, int, float]:
-        *_, few, larger = super().miniature(stop, records)
-        return replace(self, max_epochs=1), stop, few, larger * self.max_epochs
-
-    def gpu_miniature(self, stop: Any, records: int) -> tuple[Learner, Any, int, float]:
-        few, epochs = max(min(records, 1024), 2), min(self.max_epochs, 30)
+    def miniature(self, stop: Any, records: int, device: str = "cpu") -> tuple[Learner, Any, int, float]:
+        most, passes = (1024, 30) if choose_device(device).type == "cuda" else (256, 1)
+        few, epochs = max(min(records, most), 2), min(self.max_epochs, passes)
         return replace(self, max_epochs=epochs), stop, few, max(records / few, 1) * self.max_epochs / epochs
 
     def _epoch(
