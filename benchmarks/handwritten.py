@@ -3,6 +3,7 @@
 import hashlib
 import timeit
 from contextlib import nullcontext
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from paper_repro import in_this_process
 from paper_repro.common.randomness import one_thread
 from paper_repro.data.hashing import short_digests
 from paper_repro.data.messages import Messages
+from paper_repro.data.picking import picked
 from paper_repro.data.records import as_inputs
 from paper_repro.training.backbones import resnet18
 from paper_repro.training.batches import BLOCK, fill_normal, poisson_batches
@@ -94,6 +96,11 @@ def hashes():
     compare("8,192 digests", compiled, lambda: [hashlib.sha256(each).digest() for each in strings], 20)
 
 
+def picking():
+    table, parts = RNG.random((5_000_000, 10)), cycle(np.split(RNG.permutation(5_000_000), 100))
+    compare("50,000 scattered rows", lambda: picked(table, next(parts)), lambda: table.take(next(parts), 0), 20)
+
+
 def nearest():
     row, labels = RNG.normal(0, 2**20, RECORDS).astype(np.int32), np.arange(RECORDS, dtype=np.int32) % CLASSES
 
@@ -115,5 +122,5 @@ def last_stage():
 
 if __name__ == "__main__":
     with in_this_process(), one_thread():
-        for benchmark in (noise, batches, head_step, similarities, nearest, table_heads, hashes, last_stage):
+        for benchmark in (noise, batches, head_step, similarities, nearest, table_heads, hashes, picking, last_stage):
             benchmark()

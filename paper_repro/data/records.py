@@ -28,7 +28,7 @@ from ..common.progress import progress
 from ..common.randomness import reseed, seeded
 from ..common.workers import isolated
 from .cells import read_cell, spelt
-from .inputs import Arrays, Inputs, Rows, Sparse, Texts, checked_array, digests, fingerprint
+from .inputs import Arrays, Inputs, Rows, Sparse, Texts, checked_array, digests, fingerprint, take
 from .messages import Messages, Pieces, hashed
 from .photos import Photos, image_files, read_photo, subfolders
 from .reading import Reading, distinct_cells, frame_columns
@@ -235,7 +235,7 @@ class Records:
 
     def exact(self, chosen: Rows = slice(None)) -> str:
         "A digest of the `chosen` places in their `order`, which even the last digit of an input changes."
-        return fingerprint(self._digests.take(rows := self.order[chosen], 0), self.x.rows(rows).unrounded())
+        return fingerprint(take(self._digests, rows := self.order[chosen]), self.x.rows(rows).unrounded())
 
 # %% ../../nbs/data/06_records.ipynb #fab0adfe
 def _beside(alike: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .cells import spelt
-from .inputs import Arrays, Inputs, Rows, finite
+from .inputs import Arrays, Inputs, Rows, finite, take
 from .messages import Messages, Pieces
 
 # %% ../../nbs/data/03_tables.ipynb #a7e7eff2
@@ -47,10 +47,7 @@ class Table(Inputs):
         return self.names or tuple(range(self.data.shape[1]))
 
     def rows(self, chosen: Rows) -> Inputs:
-        listed = isinstance(chosen, np.ndarray) and chosen.dtype.kind == "i"  # then `take` is the quicker
-        values, codes = (
-            each.take(np.asarray(chosen), 0) if listed else each[chosen] for each in (self.data, self.codes)
-        )
+        values, codes = take(self.data, chosen), take(self.codes, chosen)
         return replace(self, data=values, codes=codes) if self.names or (codes != NUMBER).any() else Arrays(values)
 
     def blocks(self, exact: bool = False) -> Iterator[Messages]:

@@ -19,7 +19,7 @@ from ..common.checks import cached
 from ..common.progress import showing
 from ..common.randomness import Purpose, one_thread, stream
 from ..common.workers import Parcel, isolated
-from ..data.inputs import Arrays, Inputs, Picked, Rows
+from ..data.inputs import Arrays, Inputs, Picked, Rows, take
 from ..data.records import Records
 from ..defences.base import Evidence
 from .recipes import Recipe
@@ -138,8 +138,8 @@ def prepare(recipe: Recipe, records: Records, points: Inputs | None = None, work
         change = noise and partial(record_noise, identity=identity[order], noise=noise)
         x = run(encoded, encoder, x, change, workers)
     points = points and run(shared_work, recipe, conform(points, recipe), workers)
-    y, weights = np.asarray(records.y)[order], None if records.weights is None else records.weights[order]
-    return Job(recipe, x, y, identity[order, 0], points, weights, order if as_given else None)
+    y, weights = take(np.asarray(records.y), order), None if records.weights is None else records.weights[order]
+    return Job(recipe, x, y, take(identity[:, 0], order), points, weights, order if as_given else None)
 
 # %% ../../nbs/ensemble/03_jobs.ipynb #a43cfca9
 Executor = Callable[[Job, Sequence[range], int], Iterator[Done]]

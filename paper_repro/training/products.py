@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..common.compiling import array, compiled
+from ..common.compiling import array, compiled, prefetch
 
 # %% ../../nbs/training/18a_products.ipynb #96886372
 PANEL, POINTS = 48, 4
@@ -49,13 +49,6 @@ def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     return builder.add(*(builder.shuffle_vector(both, both, half) for half in halves))
 
 
-def _prefetch(builder: Any, address: Any) -> None:
-    "A hint to bring `address` into the second-level cache. It reads nothing, so any address will do."
-    kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
-    hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(hint, [address, *map(cgutils.int32_t, (0, 2, 1))])
-
-
 @numba.extending.intrinsic
 def _tiles(_: Any, arguments: Any = None) -> Any:
     """Multiply 4 `points` by a `panel`, into `out`, whose rows are `row` apart.
@@ -77,7 +70,7 @@ def _tiles(_: Any, arguments: Any = None) -> Any:
             columns = range(start, start + width, lanes)
             sums = {key: cgutils.alloca_once_value(builder, vector(None)) for key in product(range(POINTS), columns)}
             with cgutils.for_range(builder, pairs) as loop:
-                _prefetch(builder, place(ahead, loop.index, size(4), size(0), cgutils.int8_t))
+                prefetch(builder, place(ahead, loop.index, size(4), size(0), cgutils.int8_t))
                 for (i, j), total in sums.items():
                     pair = builder.load(place(points, size(i), pairs, loop.index, int32))
                     first = builder.insert_element(vector(None), pair, int32(0))
