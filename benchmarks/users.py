@@ -62,8 +62,13 @@ def measured(action):
     return result, seconds, (max(sizes) - sizes[0]) / 1e9
 
 
-def compare(name, ours, plain=None):
-    (first, seconds, memory), (second, theirs, _) = measured(ours), measured(plain or tuple)
+def compare(name, ours, plain=None, repeats=1):
+    """With `repeats`, the sides take turns, and the medians are printed."""
+    runs = []
+    for _ in range(repeats):
+        (first, seconds, memory), (second, theirs, _) = measured(ours), measured(plain or tuple)
+        runs.append((seconds, theirs, memory))
+    (seconds, theirs, _), memory = np.median(runs, 0), np.max(runs, 0)[2]
     beside = f"{theirs:.3g} | {seconds / theirs:.2g}" if plain else " | "
     print(f"| {name} | {seconds:.3g} | {beside} | {memory:.2f} |", flush=True)
     return first, second
@@ -108,7 +113,8 @@ def tables(scale, folder):
         x, y = table(500_000 * scale, towns)
         kinds = [("linear head", TableHead(), LINEAR), ("default head", None, HINGES), ("pipeline", LINEAR, LINEAR)]
         for kind, ours, plain in kinds[: 3 - (towns > 20)]:
-            compare(f"{name}, {kind}: fit", partial(certified(100, ours).fit, x, y), partial(loop, plain, x, y, 100))
+            sides = partial(certified(100, ours).fit, x, y), partial(loop, plain, x, y, 100)
+            compare(f"{name}, {kind}: fit", *sides, repeats=5)
 
 
 def one_row(scale, folder):
@@ -172,7 +178,7 @@ def neighbours(scale, folder):
         certified(Neighbours(k=2000)),
         KNeighborsClassifier(2000, metric="cosine"),
     )
-    compare("Dense neighbours", lambda: ours.fit(x, y).certify(points), lambda: plain.fit(x, y).predict(points))
+    compare("Dense neighbours", lambda: ours.fit(x, y).certify(points), lambda: plain.fit(x, y).predict(points), 3)
 
 
 def newer_jobs(scale, folder):

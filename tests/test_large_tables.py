@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.pipeline import make_pipeline
 
 from paper_repro import DPA, CertifiedClassifier
-from paper_repro.data import messages
+from paper_repro.data import inputs, messages
 from paper_repro.data.inputs import digests
 from paper_repro.data.records import as_inputs, as_records, with_origin
 from paper_repro.data.tables import Table
@@ -32,8 +32,8 @@ def table(size, seed=0):
 
 
 def compile_from(monkeypatch, size):
-    for name in ("SOME", "MANY"):
-        monkeypatch.setattr(messages, name, size)
+    for module, name in ((messages, "SOME"), (messages, "MANY"), (inputs, "MANY")):
+        monkeypatch.setattr(module, name, size)
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: x[["b"]], lambda x: x[["a", "c"]].to_numpy(float)])
@@ -48,7 +48,7 @@ def test_the_compiled_hash_gives_every_record_the_same_identity(form, monkeypatc
 
 
 @pytest.mark.parametrize("model", [None, TableHead(), PairHead()], ids=["default", "linear", "pairs"])
-@pytest.mark.parametrize("cell", ["Oslo", "y" * 600], ids=["short", "too long for a lane"])
+@pytest.mark.parametrize("cell", ["Oslo", "y" * 1200], ids=["short", "too long for a lane"])
 def test_a_record_that_changes_how_the_rest_are_hashed_changes_one_model(model, cell, monkeypatch):
     x, y = table(7001)
     x.loc[0, "b"] = cell

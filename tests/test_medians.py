@@ -251,3 +251,15 @@ def test_the_plan_commands_flags_give_its_classifier(cli):
     option = plan(dataset_size=700, radius=2, classes=CLASSES, sample=(table.iloc[:200, :3], Y[:200])).dpa
     expected = option.fit(table.iloc[200:, :3], Y[200:])
     assert CertifiedClassifier.load("m").certify(table).equals(expected.certify(table))
+
+
+def test_a_long_table_gets_the_intervals_of_its_rows_and_is_held_in_pieces(monkeypatch):
+    regressor, sizes, of = (
+        CertifiedRegressor(DPA(partitions=257)).fit(np.tile(X, (3, 1)), np.tile(PRICE, 3)),
+        [],
+        Median.of,
+    )
+    monkeypatch.setattr(Median, "of", lambda self, found: sizes.append(len(found.counts)) or of(self, found))
+    short, long = (regressor.certify(np.tile(X, (n, 1)), np.tile(PRICE, n), radius=9) for n in (1, 10))
+    np.testing.assert_allclose(long, np.tile(short, (10, 1)), rtol=1e-12)
+    assert np.isfinite(long.upper).all() and sizes == [900, 8192, 808]

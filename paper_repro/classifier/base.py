@@ -7,6 +7,7 @@ __all__ = ['Certified']
 
 # %% ../../nbs/classifier/00_base.ipynb #8fc3b24c
 import warnings
+from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from math import prod
 from pathlib import Path
@@ -16,7 +17,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import DataConversionWarning, NotFittedError
 
-from ..common.progress import showing
+from ..common.progress import progress, showing
 from ..data.records import Records, as_records, with_origin
 from ..defences.base import Defence, Evidence
 from ..ensemble.clusters import on_ray
@@ -135,6 +136,15 @@ class Certified(_Protocol):
     def _evidence(self, x: Any, median: Defence | None = None, seed: int | None = None) -> Evidence:
         with showing(self.progress):
             return self._fitted.evidence(self._points(x).x, seed, self._threads, median)[0]
+
+    def _from_numbers(self, read: Callable[[Evidence], Any], x: Any, median: Defence, seed: int | None = None) -> Any:
+        "What `read` makes of the models' numbers, with the points last. Without noise, few points' are held at once."
+        with showing(self.progress):
+            x, recipe = self._points(x).x, self._fitted.recipe
+            step = len(x) if recipe.defence.views else max(2**21 // recipe.models, 2**13)
+            parts = (x if step >= len(x) else x.rows(slice(i, i + step)) for i in range(0, len(x), step))
+            each = (read(self._evidence(part, median, seed)) for part in progress(parts, "points", len(x), len))
+            return np.concatenate(list(each), -1)
 
     def _points(self, x: Any, y: Any = None) -> Records:
         return as_records(x, y, self._fitted.recipe.classes or float, self.reading(self._fitted.recipe.layout))

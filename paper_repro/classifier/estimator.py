@@ -121,7 +121,7 @@ class CertifiedClassifier(_WithClasses):
         """
         recipe = self._fitted.recipe
         if len(recipe.classes) == 2 and (median := median_of(recipe.defence)):
-            score = median.of(self._evidence(x, median))
+            score = self._from_numbers(median.of, x, median)
             return np.c_[1 - score, score][:, self._order]
         counts = self._evidence(x).counts[:, self._order].astype(float)
         counts[~counts.any(1)] = 1

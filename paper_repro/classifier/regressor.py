@@ -45,7 +45,7 @@ class CertifiedRegressor(RegressorMixin, Certified):
     def predict(self, x: Any) -> np.ndarray:
         "The median of the models' predictions for each input."
         median = _median(self._fitted.recipe.defence)
-        return median.of(self._evidence(x, median))
+        return self._from_numbers(median.of, x, median)
 
     def certify(
         self, x: Any, y: Any = None, *, radius: int, alpha: float = ALPHA, seed: int | None = None, **threat: Any
@@ -59,8 +59,10 @@ class CertifiedRegressor(RegressorMixin, Certified):
         if (recipe := self._fitted.recipe).doubt:
             raise ValueError(recipe.doubt)
         median, points = _median(recipe.defence), self._points(x, y)
-        lower, upper = median.interval(evidence := self._evidence(points, median, seed), radius, alpha, **threat)
-        table = pd.DataFrame({"prediction": median.of(evidence), "lower": lower, "upper": upper})
+        prediction, lower, upper = self._from_numbers(
+            lambda found: (median.of(found), *median.interval(found, radius, alpha, **threat)), points, median, seed
+        )
+        table = pd.DataFrame({"prediction": prediction, "lower": lower, "upper": upper})
         if points.y is not None:
             table = table.assign(label=points.y, worst_error=np.maximum(upper - points.y, points.y - lower))
         table.attrs["unit"] = median.unit(**threat)

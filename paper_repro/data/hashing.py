@@ -17,7 +17,7 @@ from numba.core import cgutils
 from ..common.compiling import array, compiled, copy_bytes
 
 # %% ../../nbs/data/01b_hashing.ipynb #e0b17bae
-LANES, LONGEST = 16, 512  # messages at a time, and bytes in each with its padding
+LANES, LONGEST = 16, 1088  # messages at a time, and bytes in each with its padding
 
 _PRIMES = np.array([n for n in range(2, 312) if all(n % d for d in range(2, n))])
 _START, _ROUNDS = ((roots % 1 * 2**32).astype(np.uint32) for roots in (np.sqrt(_PRIMES[:8]), np.cbrt(_PRIMES)))
@@ -93,7 +93,7 @@ def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -
             for last in (max(stop - 128, begin), stop - 64):  # the padding lies within the last two blocks
                 for i in range(64):
                     buffer[np.uint64(last + i)] = 0
-            end = copy_bytes(to_buffer + begin, to_head + row * width, width)
+            end: Any = copy_bytes(to_buffer + begin, to_head + row * width, width)
             for j in range(len(places)):
                 piece = np.uint32(places[j, row])
                 end = copy_bytes(end, to_pool + starts[piece], starts[piece + 1] - starts[piece])

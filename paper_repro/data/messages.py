@@ -55,7 +55,7 @@ class Messages:
 
 # %% ../../nbs/data/01a_messages.ipynb #44aacf62
 SOME, MANY = 2**12, 2**17
-WIDE = 512  # bytes, from which the compiled hash is not worth importing
+WIDE = 1072  # bytes, from which the compiled hash is not worth importing
 
 
 def _block_digests(block: Any, tails: np.ndarray, many: bool) -> np.ndarray:

@@ -38,5 +38,11 @@ def picked(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     if not (usual and len(chosen) and 0 <= chosen.min() <= chosen.max() < len(values)):
         return values[chosen]
     out = np.empty((len(chosen), *values.shape[1:]), values.dtype)
-    _pick(out.ctypes.data, values.ctypes.data, values.strides[0], out[:1].nbytes, np.require(chosen, np.intp, "CWA"))
+    _pick(
+        out.ctypes.data,
+        values.ctypes.data,
+        values.strides[0],
+        out[:1].nbytes,
+        np.require(chosen, np.intp, ["C", "W", "A"]),
+    )
     return out

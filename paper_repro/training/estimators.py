@@ -28,6 +28,7 @@ from ..data.records import class_indices, label_array
 from ..data.tables import Table, as_frame, column_types
 from .learners import Ballots, Model, State, SubsetLearner, Task
 from .packing import contents, own_code, pack, package, unpack, unstorable
+from .tokens import sharing_tokens
 
 # %% ../../nbs/training/03_estimators.ipynb #1d13ac72
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class _Fitted(Model):
     def _call(self, method: str, x: Inputs) -> np.ndarray:
         with parallel_config("sequential"):
             if not self.learner.votes_apart:
-                return np.asarray(getattr(self.model, method)(self._given(x)))
+                return np.asarray(getattr(sharing_tokens(self.model, x), method)(self._given(x)))
             with seeded(self.seed), one_thread():
                 answer, answers = getattr(deepcopy(self.model), method), []
                 for i in range(len(x)):
