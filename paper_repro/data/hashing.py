@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..common.compiling import array, compiled, copy_bytes
+from ..common.compiling import array, compiled, copy_bytes, vector_lanes
 
 # %% ../../nbs/data/01b_hashing.ipynb #e0b17bae
 LANES, LONGEST = 16, 1088  # messages at a time, and bytes in each with its padding
@@ -24,19 +24,23 @@ _START, _ROUNDS = ((roots % 1 * 2**32).astype(np.uint32) for roots in (np.sqrt(_
 
 # %% ../../nbs/data/01b_hashing.ipynb #f80d4d54
 def _by_word(builder: Any, rows: list[Any]) -> list[Any]:
-    row, halves = rows[0].type, np.arange(32).reshape(2, 16).T.reshape(2, 16).tolist()
-    for _ in range(4):
-        rows = [builder.shuffle_vector(*pair, row(half)) for pair in zip(rows[:8], rows[8:]) for half in halves]
-    swap = cgutils.get_or_insert_function(builder.module, ir.FunctionType(row, [row]), "llvm.bswap.v16i32")
+    row, lanes = rows[0].type, len(rows)
+    halves = np.arange(2 * lanes).reshape(2, lanes).T.reshape(2, lanes).tolist()
+    for _ in range(lanes.bit_length() - 1):
+        rows = [builder.shuffle_vector(*pair, row(half)) for pair in zip(rows, rows[lanes // 2 :]) for half in halves]
+    swap = cgutils.get_or_insert_function(builder.module, ir.FunctionType(row, [row]), f"llvm.bswap.v{lanes}i32")
     return [builder.call(swap, [each]) for each in rows]
 
 # %% ../../nbs/data/01b_hashing.ipynb #bd17e1cc
 @numba.extending.intrinsic
 def _compress(_: Any, state: Any = None, block: Any = None) -> Any:
-    "Update the 8 vectors at the address `state`. The lanes' blocks lie `LONGEST` bytes apart, from `block` on."
+    """Take in one block for each lane of a vector, and give their number.
 
-    def emit(context: Any, builder: Any, signature: Any, addresses: Any) -> None:
-        row, xor = ir.VectorType(ir.IntType(32), LANES), builder.xor
+    Both arguments are addresses. The `state` has 8 rows of `LANES` words, and the blocks lie `LONGEST` bytes apart.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, addresses: Any) -> Any:
+        row, xor = ir.VectorType(ir.IntType(32), lanes := vector_lanes(context)), builder.xor
         state, block = (builder.inttoptr(address, row.as_pointer()) for address in addresses)
 
         def total(*terms: Any) -> Any:
@@ -50,10 +54,13 @@ def _compress(_: Any, state: Any = None, block: Any = None) -> Any:
             return xor(elsewhere, builder.and_(bits, xor(where_set, elsewhere)))
 
         def place(rows: Any, i: int) -> Any:
-            return builder.gep(rows, [ir.IntType(32)(i)])
+            return builder.gep(rows, [ir.IntType(32)(i // lanes)])
 
-        w = _by_word(builder, [builder.load(place(block, lane * LONGEST // 64), align=4) for lane in range(LANES)])
-        a, b, c, d, e, f, g, h = before = [builder.load(place(state, i), align=4) for i in range(8)]
+        w = []
+        for first in range(0, 16, lanes):
+            rows = [builder.load(place(block, lane * LONGEST // 4 + first), align=4) for lane in range(lanes)]
+            w += _by_word(builder, rows)
+        a, b, c, d, e, f, g, h = before = [builder.load(place(state, i * LANES), align=4) for i in range(8)]
         for i, constant in enumerate(_ROUNDS.tolist()):
             if i >= 16:
                 w.append(total(w[-16], w[-7], mixed(w[-15], 7, 18, shift=3), mixed(w[-2], 17, 19, shift=10)))
@@ -61,9 +68,10 @@ def _compress(_: Any, state: Any = None, block: Any = None) -> Any:
             majority = choice(xor(a, b), c, a)
             a, b, c, d, e, f, g, h = total(majority, mixed(a, 2, 13, 22), new), a, b, c, total(d, new), e, f, g
         for i, after in enumerate((a, b, c, d, e, f, g, h)):
-            builder.store(total(before[i], after), place(state, i), align=4)
+            builder.store(total(before[i], after), place(state, i * LANES), align=4)
+        return cgutils.intp_t(lanes)
 
-    return numba.void(numba.uintp, numba.uintp), emit
+    return numba.intp(numba.uintp, numba.uintp), emit
 
 # %% ../../nbs/data/01b_hashing.ipynb #460291ed
 @numba.njit
@@ -103,7 +111,9 @@ def _hash(head: Any, places: Any, pool: Any, starts: Any, tail: Any, out: Any) -
             for lane in range(LANES):
                 state[i * LANES + lane] = _START[i]
         for block in range(blocks.max()):
-            _compress(state.ctypes.data, buffer[64 * block :].ctypes.data)
+            lane = 0
+            while lane < LANES:
+                lane += _compress(state.ctypes.data + 4 * lane, to_buffer + lane * LONGEST + 64 * block)
             for lane in range(LANES):
                 if blocks[lane] == block + 1:
                     for i in range(8):

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from ..common.compiling import array, compiled, prefetch
+from ..common.compiling import array, compiled, prefetch, vector_lanes
 
 # %% ../../nbs/training/18a_products.ipynb #96886372
 PANEL, POINTS = 48, 4
@@ -36,10 +36,6 @@ def in_panels(records: np.ndarray) -> np.ndarray:
     return panels
 
 # %% ../../nbs/training/18a_products.ipynb #052c3b79
-def _lanes(context: Any) -> int:
-    return 16 if "+avx512bw" in context.codegen().magic_tuple()[2] else 8
-
-
 def _pair_products(builder: Any, first: Any, second: Any) -> Any:
     "For two vectors of pairs, the dot product of each pair."
     lanes = first.type.count
@@ -57,7 +53,7 @@ def _tiles(_: Any, arguments: Any = None) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        (*addresses, pairs, row), lanes = cgutils.unpack_tuple(builder, arguments[0]), _lanes(context)
+        (*addresses, pairs, row), lanes = cgutils.unpack_tuple(builder, arguments[0]), vector_lanes(context)
         int32, size = cgutils.int32_t, cgutils.intp_t
         points, panel, out, ahead = (builder.inttoptr(address, int32.as_pointer()) for address in addresses)
         vector = ir.VectorType(int32, lanes)
