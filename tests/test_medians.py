@@ -254,11 +254,8 @@ def test_the_plan_commands_flags_give_its_classifier(cli):
 
 
 def test_a_long_table_gets_the_intervals_of_its_rows_and_is_held_in_pieces(monkeypatch):
-    regressor, sizes, of = (
-        CertifiedRegressor(DPA(partitions=257)).fit(np.tile(X, (3, 1)), np.tile(PRICE, 3)),
-        [],
-        Median.of,
-    )
+    regressor = CertifiedRegressor(DPA(partitions=257)).fit(np.tile(X, (3, 1)), np.tile(PRICE, 3))
+    sizes, of = [], Median.of
     monkeypatch.setattr(Median, "of", lambda self, found: sizes.append(len(found.counts)) or of(self, found))
     short, long = (regressor.certify(np.tile(X, (n, 1)), np.tile(PRICE, n), radius=9) for n in (1, 10))
     np.testing.assert_allclose(long, np.tile(short, (10, 1)), rtol=1e-12)

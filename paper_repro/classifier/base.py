@@ -138,7 +138,7 @@ class Certified(_Protocol):
             return self._fitted.evidence(self._points(x).x, seed, self._threads, median)[0]
 
     def _from_numbers(self, read: Callable[[Evidence], Any], x: Any, median: Defence, seed: int | None = None) -> Any:
-        "What `read` makes of the models' numbers, with the points last. Without noise, few points' are held at once."
+        "What `read` makes of the models' numbers on `x`. Its last axis must run over the points."
         with showing(self.progress):
             x, recipe = self._points(x).x, self._fitted.recipe
             step = len(x) if recipe.defence.views else max(2**21 // recipe.models, 2**13)

@@ -45,9 +45,9 @@ class _ByUse:
     "Records, dense or sparse, with their `common` features apart from the rest."
 
     def __init__(self, vectors: Any) -> None:
-        self.count, step = vectors.shape[0], 2**62 if sparse.issparse(vectors) else 1024
-        uses = sum((vectors[i : i + step] != 0).sum(0, dtype=np.int32) for i in range(0, self.count or 1, step))
-        self.common: Any = uses > self.count / 40
+        self.count = vectors.shape[0]
+        blocks = [vectors] if sparse.issparse(vectors) else np.split(vectors, range(1024, self.count, 1024))
+        self.common: Any = sum((block != 0).sum(0, dtype=np.int32) for block in blocks) > self.count / 40
         self.panels, self.rare = (
             _kernels().products.in_panels(_columns(vectors, self.common)),
             self._rest(vectors).T.tocsr(),
