@@ -69,12 +69,11 @@ def head_step():
 
 def similarities():
     records = RNG.integers(-200, 200, (RECORDS, 256), np.int16)
-    panels, floats, spare = in_panels(records), records.astype(np.float32), np.zeros(256 * RECORDS, np.int32)
+    panels, floats = in_panels(records), records.astype(np.float32)
     out = np.zeros((256, RECORDS), np.float32)
 
     def compiled():
-        for start in range(0, 256, 64):
-            products(records[start : start + 64], panels, spare)
+        return list(products(records[:256], panels))
 
     compare("256 points times all records", compiled, lambda: np.matmul(floats[:256], floats.T, out=out), 3)
 
@@ -102,12 +101,16 @@ def picking():
 
 
 def nearest():
-    row, labels = RNG.normal(0, 2**20, RECORDS).astype(np.int32), np.arange(RECORDS, dtype=np.int32) % CLASSES
+    rows = RNG.normal(0, 2**20, (64, RECORDS)).astype(np.int32)
+    labels = np.sort(RNG.integers(CLASSES, size=RECORDS, dtype=np.int32))
+
+    def compiled():
+        return nearest_labels([(rows, labels)], np.partition(rows[:, ::32], -171)[:, -171], CLASSES, 4000, 10_000)
 
     def by_numpy():
-        return np.sort(np.partition(labels - (row << 4), 4000)[:4000]) & 15
+        return [np.sort(np.partition(labels - (row << 4), 4000)[:4000]) & 15 for row in rows]
 
-    compare("the 4,000 nearest", lambda: nearest_labels(row, labels, 4000), by_numpy, 200)
+    compare("the 4,000 nearest to 64 points", compiled, by_numpy, 5)
 
 
 def last_stage():

@@ -4,9 +4,12 @@ from itertools import combinations, combinations_with_replacement, product
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from paper_repro import DPA, CertifiedClassifier, GaussianSmoothing, Neighbours, PatchMasking, compose, nest
 from paper_repro.data.inputs import Arrays
+from paper_repro.defences import neighbour_search
+from paper_repro.defences.neighbours import window_radius
 from paper_repro.defences.patches import masks
 from paper_repro.training.directions import whole_vectors
 
@@ -62,6 +65,35 @@ def test_neighbours_agree_with_exact_integer_arithmetic_at_ties(classes):
     nearest = [y[np.lexsort((y, -(vectors @ vector)))[:40]] for vector in vectors[:30]]
     expected = [np.bincount(labels, minlength=classes) for labels in nearest]
     assert np.array_equal(fitted(Neighbours(k=40), x, y, classes).vote(x[:30]).counts, expected)
+
+
+@pytest.mark.parametrize("guess", ["fair", "too high", "too low"])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_many_blocks_and_any_guess_give_the_votes_of_a_full_sort(form, guess, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.integers(1, 4, (12_000, 12)) * (rng.random((12_000, 12)) < np.geomspace(0.9, 0.005, 12)).astype(float)
+    y = (x[:, 0] + rng.integers(2, size=len(x))).astype(int)
+    if guess != "fair":
+        times, error = neighbour_search._ByUse.times, {"too high": 2**22, "too low": -(2**23)}[guess]
+        monkeypatch.setattr(
+            neighbour_search._ByUse, "times", lambda self, points: times(self, points) + error * (self.count < 1000)
+        )
+    vectors = whole_vectors(Arrays(x)).astype(int)
+    nearest = np.array([y[np.lexsort((y, -(vectors @ vector)))[:600]] for vector in vectors[:150]])
+    expected = np.array([np.bincount(labels[:300], minlength=5) for labels in nearest])
+    votes = fitted(Neighbours(k=300), form(x), y, 5).vote(form(x[:150]))
+    assert np.array_equal(votes.counts, expected)
+    assert np.array_equal(votes.certify().radius, window_radius(nearest, expected.argmax(1), 300, np.zeros(5)))
+    one_less = fitted(Neighbours(k=300), form(x[1:]), y[1:], 5).vote(form(x[:150])).counts
+    assert np.abs(one_less - expected).sum(1).max() in (0, 2)
+
+
+@pytest.mark.parametrize("bad", [np.zeros((0, 2)), np.zeros((2, 0)), np.ones(2), np.eye(2) * 1j], ids=str)
+def test_sparse_input_that_is_no_real_matrix_is_refused(bad):
+    classifier, bad = fitted(Neighbours(k=1), sparse.eye_array(2), [0, 1]), sparse.coo_array(bad)
+    for call in (classifier.predict, lambda x: classifier.fit(x, [0] * x.shape[0])):
+        with pytest.raises(ValueError, match="rows and columns of real numbers"):
+            call(bad)
 
 
 def test_similarities_are_exact_in_float32():

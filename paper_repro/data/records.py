@@ -68,6 +68,8 @@ def as_inputs(x: Any, reading: Reading | None = None) -> Inputs:
     if isinstance(x, Inputs):
         return x
     if sparse.issparse(x):
+        if x.ndim != 2 or 0 in x.shape or x.dtype.kind == "c":
+            raise ValueError(f"a sparse matrix needs rows and columns of real numbers, not {x.shape} of {x.dtype}")
         return Sparse.of(x)
     if isinstance(x, list | tuple):
         return _from_list(list(x), reading)

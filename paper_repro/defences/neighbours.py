@@ -14,7 +14,7 @@ import numpy as np
 from ..common.checks import number, store, whole
 from ..data.inputs import Inputs
 from .base import Certificates, Defence, Evidence, in_moves
-from .neighbour_search import NeighbourIndex
+from .neighbour_search import NeighbourIndex, kernels
 from ..theory.confidence import top_two
 from ..theory.mechanisms import MAX_RADIUS, Threat
 from ..training.learners import Ballots, Learner, Model, Task
@@ -26,19 +26,11 @@ def window_radius(labels: np.ndarray, top: np.ndarray, k: int, sizes: np.ndarray
     `sizes` holds the number of records in each class under dissent, and zeros otherwise. Radii stop at `k`, which errs
     toward a smaller radius.
     """
-    points, scale = len(labels), 2 if sizes.any() else 1
-    labels = labels.astype(np.min_scalar_type(len(sizes)))
-    own, rival, counts = (np.full((points, labels.shape[1] + 1), -(2**30), np.int32) for _ in range(3))
-    for c, size in enumerate(sizes.tolist()):
-        counts[:, 0], counts[:, 1:] = 0, labels == c
-        np.cumsum(counts, 1, dtype=np.int32, out=counts)
-        counts *= scale
-        counts -= size
-        own[top == c], counts[top == c] = counts[top == c], -(2**30)
-        np.maximum(rival, counts, out=rival)
-    lead, budget = own - rival, np.arange(min(k, scale * labels.shape[1], MAX_RADIUS) + 1)
-    left, right = (lead[:, np.minimum(j, labels.shape[1])] for j in (k - budget, k + budget))
-    return (np.minimum.accumulate(np.minimum(left, right), 1) > budget).sum(1) - 1
+    if not all(0 <= named.min(initial=0) and named.max(initial=0) < len(sizes) for named in (labels, top)):
+        raise ValueError(f"the classes must be numbered from 0 to {len(sizes) - 1}")
+    gain, sizes = 2 if sizes.any() else 1, sizes.astype(np.int64)
+    most, labels = min(k, gain * labels.shape[1], MAX_RADIUS), np.ascontiguousarray(labels, np.int32)
+    return kernels().window.widest_windows(labels, top.astype(np.int64), -sizes, gain, k, most)
 
 # %% ../../nbs/defences/03_neighbours.ipynb #15c0e575
 @dataclass(frozen=True, kw_only=True)

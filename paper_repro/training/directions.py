@@ -29,7 +29,7 @@ def signed_root(values: np.ndarray) -> np.ndarray:
 def whole_vectors(x: Inputs, root: bool = False, order: np.ndarray | None = None) -> np.ndarray:
     "The direction of each input, or of its `signed_root`, as int16. They come in this `order`, if one is given."
 
-    vectors, step = np.empty((len(x), x.width), np.int16), max(2**16 // x.width, 1)
+    vectors, step = np.empty((len(x), x.width), np.int16), max(2**15 // x.width, 1)
 
     def fill(start: int) -> None:
         chosen = slice(start, start + step)
