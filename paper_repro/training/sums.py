@@ -43,7 +43,8 @@ class Sums:
         self.records, self.one = len(share), dense(slice(1)).shape[1]  # the 1 comes after the dense features
         width = self.one + 1 + targets.shape[1]
         self.products, by_word = np.zeros((width, width)), np.zeros((1 + count, width))
-        step = max(2**15 // width, 2000)  # rows at a time, which then stay in the cache
+        # These rows stay in the cache. Columns a power of two apart would compete for the same places in it.
+        step = max(2**15 // width, 2000) // 16 * 16 + 8
         for rows in (slice(first, first + step) for first in range(0, len(share), step)):
             a = np.empty((len(root := np.sqrt(share[rows])), width), order="F")
             a[:, : self.one], a[:, self.one], a[:, self.one + 1 :] = dense(rows), 1, targets[rows]
