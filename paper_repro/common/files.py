@@ -101,6 +101,10 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
         if not pd.api.types.is_numeric_dtype(table[name]):
             codes, distinct = pd.factorize(table[name], use_na_sentinel=False)
             safe[name] = np.fromiter(map(_as_text, distinct.tolist()), object)[codes]
+        elif table[name].dtype == np.float64:  # spelling a float is slow, and the shares of a vote repeat
+            codes, distinct = pd.factorize(table[name].to_numpy() + 0.0, use_na_sentinel=False)
+            spelt = np.array([repr(each) if each == each else "" for each in distinct.tolist()], object)
+            safe[name] = pd.Series(spelt[codes], table.index, object)
     # The writer quotes a cell only for those line breaks that its own line ending holds, so it is given both.
     pieces = safe.rename(columns=_as_text).to_csv(index=False, header=header, lineterminator="\r\n").split('"')
     pieces[::2] = [unquoted.replace("\r\n", "\n") for unquoted in pieces[::2]]
