@@ -962,6 +962,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'paper_repro/defences/patches.py'),
                                               'paper_repro.defences.patches._sheet': ( 'defences/patches.html#_sheet',
                                                                                        'paper_repro/defences/patches.py'),
+                                              'paper_repro.defences.patches._solved': ( 'defences/patches.html#_solved',
+                                                                                        'paper_repro/defences/patches.py'),
                                               'paper_repro.defences.patches._strain': ( 'defences/patches.html#_strain',
                                                                                         'paper_repro/defences/patches.py'),
                                               'paper_repro.defences.patches.covered': ( 'defences/patches.html#covered',

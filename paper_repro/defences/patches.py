@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import cho_solve_banded, cholesky_banded
 from scipy.sparse.linalg import splu
 
 from ..common.checks import number, store, whole
@@ -46,12 +47,23 @@ def _strain(height: int, width: int) -> sparse.csr_array:
     return sparse.csr_array(laplacian @ laplacian + 0.3 * laplacian)
 
 
+def _solved(matrix: Any, right: np.ndarray) -> np.ndarray:
+    "For a positive definite `matrix`. Its entries lie in a band, which is quickest to solve whole unless it is huge."
+    entries = matrix.tocoo()
+    below = entries.row - entries.col
+    if (rows := int(below.max()) + 1) * len(right) > 2**24:
+        return splu(matrix.tocsc(), "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True}).solve(right)
+    band, kept = np.zeros((rows, len(right)), order="F"), below >= 0
+    band[below[kept], entries.col[kept]] = entries.data[kept]
+    return cho_solve_banded((cholesky_banded(band, True, True, False), True), right, check_finite=False)
+
+
 def _sheet(visible: np.ndarray, hidden: np.ndarray) -> np.ndarray:
     "`visible`, which is zero where `hidden`, with the fill of least strain there."
     pixels, holes = visible.reshape(len(visible), -1).T.astype(float), np.flatnonzero(hidden)
-    if len(holes) < hidden.size:
+    if 0 < len(holes) < hidden.size:
         strain = _strain(*hidden.shape)[holes]
-        pixels[holes] = splu(strain[:, holes].tocsc()).solve(-(strain @ pixels))
+        pixels[holes] = _solved(strain[:, holes], -(strain @ pixels))
     return pixels.T.reshape(visible.shape)
 
 
