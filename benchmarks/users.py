@@ -16,7 +16,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 import numpy as np
 import pandas as pd
@@ -105,7 +105,8 @@ def sparse_rows(scale, folder):
     x, y = sparse.random(rows, width, 50 / width, "csr", random_state=RNG), RNG.integers(2, size=rows)
     compare("Sparse rows: fit", lambda: certified(50).fit(x, y), lambda: loop(RidgeClassifier(), x, y, 50))
     ours, plain = certified(Neighbours(k=100)), KNeighborsClassifier(100, metric="cosine")
-    compare("Sparse neighbours", lambda: ours.fit(x, y).certify(x[:1000]), lambda: plain.fit(x, y).predict(x[:1000]))
+    sides = lambda: ours.fit(x, y).certify(x[:1000]), lambda: plain.fit(x, y).predict(x[:1000])
+    compare("Sparse neighbours", *sides, repeats=5)
 
 
 def tables(scale, folder):
@@ -138,12 +139,16 @@ def files(scale, folder):
         rows = pd.read_csv(data)
         print(pd.Series(sum(model.predict(rows) for model in models)).to_csv())
 
-    flags = "--classes 2 --partitions 100 --workers 1 --model TableHead() --out"
-    _, models = compare("`fit` on a CSV file", lambda: run("fit", data, flags, folder / "model"), fit)
-    compare("`predict` on it", lambda: run("predict", folder / "model", data), predict)
+    def ours():
+        out = Path(mkdtemp(dir=folder), "model")  # a new folder, so that nothing is resumed
+        run("fit", data, "--classes 2 --partitions 100 --workers 1 --model TableHead() --out", out)
+        return out
+
+    saved, models = compare("`fit` on a CSV file", ours, fit, repeats=3)
+    compare("`predict` on it", lambda: run("predict", saved, data), predict)
     x, y = table(200_000 * scale, decimals=15)
     x.assign(label=y).to_csv(data, index=False)
-    compare("`fit` on a CSV file whose numbers all differ", lambda: run("fit", data, flags, folder / "other"), fit)
+    compare("`fit` on a CSV file whose numbers all differ", ours, fit, repeats=3)
 
 
 def photos(scale, folder):
@@ -155,7 +160,7 @@ def photos(scale, folder):
         return RidgeClassifier().fit([np.ravel(Image.open(path).resize((32, 32))) for path in paths], y)
 
     y = np.arange(len(paths)) % 2
-    compare("Photos of 12 megapixels: fit", lambda: certified(3).fit(paths, y), plain)
+    compare("Photos of 12 megapixels: fit", lambda: certified(3).fit(paths, y), plain, repeats=3)
 
 
 def saving(scale, folder):
