@@ -137,6 +137,7 @@ class Index(Model):
 
     def _judge(self, points: Any) -> np.ndarray:
         count, k = self._split.count, self.rule.k or 0
+        # Four-byte numbers held for each point: its rare features' products, the sample's, and its keys and labels.
         held = (count if self._split.rare.nnz else 0) + (count // 8 + 16 * min(k, count) if k else 0)
         groups = _groups(points, min(2**26 // max(held, 1), 64 if self._split.rare.nnz else 256))
         if k:
