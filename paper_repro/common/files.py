@@ -102,8 +102,8 @@ def to_csv(table: pd.DataFrame, header: bool = True) -> str:
             codes, distinct = pd.factorize(table[name], use_na_sentinel=False)
             safe[name] = np.fromiter(map(_as_text, distinct.tolist()), object)[codes]
         elif table[name].dtype == np.float64:  # spelling a float is slow, and the shares of a vote repeat
-            codes, distinct = pd.factorize(table[name].to_numpy() + 0.0, use_na_sentinel=False)
-            spelt = np.array([repr(each) if each == each else "" for each in distinct.tolist()], object)
+            codes, distinct = pd.factorize(table[name].to_numpy().view(np.int64))  # by bits, since -0.0 == 0.0
+            spelt = np.array([repr(each) if each == each else "" for each in distinct.view(float).tolist()], object)
             safe[name] = pd.Series(spelt[codes], table.index, object)
     # The writer quotes a cell only for those line breaks that its own line ending holds, so it is given both.
     pieces = safe.rename(columns=_as_text).to_csv(index=False, header=header, lineterminator="\r\n").split('"')
