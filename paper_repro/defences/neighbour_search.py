@@ -145,7 +145,8 @@ class Index(Model):
         return np.concatenate([self.rule.from_near(self._within(group), self.sizes) for group in groups])
 
     def ballots(self, x: Inputs) -> Ballots:
-        points, share, _ = _vectors(x, self.rule), max(-(-len(x) // cpu_count()), 16), self._split
+        points, share = _vectors(x, self.rule), max(-(-len(x) // cpu_count()), 16)
+        _ = self._split, self.rule.k and self._sample  # made once here, and not by each thread
         with ThreadPoolExecutor(cpu_count()) as pool:
             numbers = np.concatenate(list(pool.map(self._judge, _groups(points, share))))
         return Ballots(numbers[:, :-1].argmax(1), numbers)

@@ -32,6 +32,7 @@ def _gather(products: Any, progress: Any, labels: Any, keys: Any, shift: int) ->
         progress[point, 1], progress[point, 2] = ties, found
 
 
+# The long keys are compiled now too, so that no search has to wait for the compiler.
 _gather.compile((*[array("int32", 2)] * 2, array("int32", 1), array("uint64", 2), numba.int64))
 
 # %% ../../nbs/training/18b_selection.ipynb #2086feb9
