@@ -43,7 +43,9 @@ class _Scale:
         ranks = np.array(list(map(mid_ranks, columns, self.sorted)))
         self.spread = np.hypot(ranks.std(1, keepdims=True), 0.15)
         ranks /= self.spread
-        self.gap, (sizes, axes) = -np.median(ranks, 1, keepdims=True), np.linalg.eigh(ranks @ ranks.T / len(sample))
+        self.median, (sizes, axes) = np.median(ranks, 1, keepdims=True), np.linalg.eigh(ranks @ ranks.T / len(sample))
+        precision = (axes / (sizes + 4)) @ axes.T
+        self.slopes = np.rint(2 * 4096 * (np.eye(width) - precision / precision.diagonal()[:, None]))
         self.mixing = np.rint(4096 * (axes / np.sqrt(1 + sizes / 8)) @ axes.T)
 
     def _columns(self, table: Table) -> np.ndarray:
@@ -59,9 +61,9 @@ class _Scale:
 
     def __call__(self, table: Table) -> np.ndarray:
         columns = self._columns(table)
-        ranks = np.where(
-            np.isnan(columns), self.gap, np.array(list(map(mid_ranks, columns, self.sorted))) / self.spread
-        )
+        ranks = np.array(list(map(mid_ranks, columns, self.sorted))) / self.spread
+        guesses = self.slopes @ np.rint(256 * ranks) / 2**20 - self.median / 2
+        ranks = np.where(np.isnan(columns), guesses, ranks) - self.median / 2
         return np.rint(256 * ranks).T @ self.mixing / 2**20
 
 # %% ../../nbs/training/10a_ranks.ipynb #bfad7286
