@@ -332,7 +332,7 @@ def _side_by_side(columns: Sequence[_Column], fields: list[np.ndarray], read: An
     "What `read` makes of each column and one of `fields`, as a matrix. It is filled a few rows at a time."
     matrix, step = np.empty((len(columns[0].given), len(columns)), fields[0].dtype), 8192
     for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
-        matrix[rows] = np.array([read(column, field, rows) for column, field in zip(columns, fields)]).T
+        np.stack([read(column, field, rows) for column, field in zip(columns, fields)], 1, out=matrix[rows])
     return matrix
 
 

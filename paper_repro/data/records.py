@@ -297,8 +297,8 @@ def standardised_column(x: Inputs) -> Any:
         centred = ~(np.abs(means) > tolerance)
         centred[means == 0] = x.data.compress(means == 0, 1).any(0)  # columns of zeros are passed over at once
         for place in np.flatnonzero(centred):
-            column = x.data[:, place].astype(float)
-            if len(column := column[~np.isnan(column)]) > 2 and abs(column.mean()) < tolerance:
+            column = x.data[~np.isnan(x.data[:, place]), place].astype(float)
+            if len(column) > 2 and abs(column.mean()) < tolerance:
                 scaled = min(abs(column.std(ddof=ddof) - 1) for ddof in (0, 1)) < tolerance
                 if scaled and (column % 1).any():
                     return x.layout().get("columns", range(x.width))[place]

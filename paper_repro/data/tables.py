@@ -18,6 +18,7 @@ import pandas as pd
 from .cells import spelt
 from .inputs import Arrays, Inputs, Rows, finite, take
 from .messages import Messages, Pieces
+from .spellings import distinct_codes
 
 # %% ../../nbs/data/03_tables.ipynb #a7e7eff2
 NUMBER, INSTANT = -1, -2
@@ -108,7 +109,7 @@ def _words(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     others = (wordless := np.flatnonzero(codes < 0))[~np.isnan(values[wordless])]
     extra = list(map(spelt, values[others].tolist(), (codes[others] == INSTANT).tolist()))
     codes[wordless], codes[others] = -1, -2 - np.arange(len(others))
-    places, used = pd.factorize(codes, size_hint=64)
+    places, used = distinct_codes(codes)
     words = [table.words[code] if code >= 0 else extra[-2 - code] if code < -1 else "" for code in used.tolist()]
     return known.setdefault(column, (places, words))
 

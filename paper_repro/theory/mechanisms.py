@@ -228,7 +228,9 @@ class DPA(TrainingMechanism):
         for start in range(0, max(len(hashes), 1), step := 2**16):  # a block stays in the cache
             block = hashes[start : start + step]
             bucket = (block - block // size * size).astype(np.min_scalar_type(self.partitions))
-            ranked, wanted = bucket.take(order := bucket.argsort(kind="stable")), np.array(models, bucket.dtype)
+            chosen = np.flatnonzero((bucket >= models.start) & (bucket < models.stop))
+            order = chosen.take(bucket.take(chosen).argsort(kind="stable"))
+            ranked, wanted = bucket.take(order), np.array(models, bucket.dtype)
             for parts, first, last in zip(found, ranked.searchsorted(wanted), ranked.searchsorted(wanted, "right")):
                 parts.append(start + order[first:last])
         return list(map(np.concatenate, found))

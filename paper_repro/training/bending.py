@@ -70,7 +70,7 @@ class BendingHead(TableHead):
         targets = (
             y[:, None] == np.arange(len(task.classes)) if task.classes else (np.log(y) if logarithm else y)[:, None]
         )
-        blank, mean = Bent(**vars(self.blank(task)), logarithm=np.array([logarithm])), share @ targets
+        blank, mean = Bent(**self.blank(task).__getstate__(), logarithm=np.array([logarithm])), share @ targets
         spread = np.abs(targets - mean).max() or 1.0
         model = self.solve(blank, task.x, (targets - mean) / spread, share, spread)
         if task.classes:

@@ -33,7 +33,7 @@ class BoundedHead(TableHead):
     ridge: float = 4.0
 
     def train(self, task: Task) -> Iterator[Model]:
-        blank, share = _Bounded(**vars(self.blank(task))), shares(task, balanced=True)
+        blank, share = _Bounded(**self.blank(task).__getstate__()), shares(task, balanced=True)
         x = (blank := replace(blank, centre=share @ blank.numbers(task.x))).matrix(task.x)
         weight, bias = solve_ridge(x * (scale := 1 / np.hypot(deviations(x, share), 0.1)), task, self.ridge)
         yield replace(blank, weight=weight * scale, bias=bias)

@@ -79,7 +79,7 @@ class PairHead(BendingHead):
         products = np.zeros((len(bias), self.picks, self.picks))
         products[:, i, j] = spread * size * weights[i] * weights[j] * weight[:, x.shape[1] :]
         linear = {"weight": spread * scale * weight[:, : x.shape[1]], "bias": spread * bias}
-        return _Paired(**vars(blank) | linear, picks=picks, centre=centre, products=products)
+        return _Paired(**blank.__getstate__() | linear, picks=picks, centre=centre, products=products)
 
     def restore(self, state: State, task: Task) -> Model:
         return _Paired(**TableModel.stored(state))

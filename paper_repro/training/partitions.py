@@ -23,6 +23,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from ..common.checks import cached, number
 from ..data.cells import keys
 from ..data.inputs import Inputs, Sparse, finite
+from ..data.spellings import distinct_codes
 from ..data.tables import Table
 from .learners import Ballots, Linear, Model, State, SubsetLearner, Task, value_of
 
@@ -176,7 +177,7 @@ def column_words(x: Inputs) -> list[tuple[np.ndarray, list[str]]]:
     table = Table.of(x)
     found: list[tuple[np.ndarray, list[str]]] = [(np.zeros(0, int), [])] * table.codes.shape[1]
     for column in np.flatnonzero((by_column := table.codes.T.copy()).max(1, initial=-1) >= 0):
-        places, codes = pd.factorize(np.maximum(by_column[column], -1), sort=True)
+        places, codes = distinct_codes(np.maximum(by_column[column], -1))
         found[column] = places, [""] * int(codes[0] < 0) + table.words[codes[codes >= 0]].tolist()
     return found
 
@@ -200,6 +201,10 @@ class TableModel(Stackable):
         low, high = np.array(self.ramps, float).T[..., None]
         return np.clip(0, low, high), np.where(high > 0, 1, -1)
 
+    @cached
+    def _steps(self) -> list[tuple[Any, ...]]:
+        return list(zip(count(0, len(self.mean)), self.ramps, *self.origins()))
+
     def numbers(self, x: Inputs, room: int = 0, rows: slice = slice(None)) -> np.ndarray:
         "The features that come from numbers, and then `room` columns of zeros. Those of a gap are 0."
         z = x.prepared(_by_column)[rows].clip(-1e300, 1e300)
@@ -207,10 +212,12 @@ class TableModel(Stackable):
         z /= self.deviation
         found, gaps = np.empty((len(z), (first := len(self.ramps) * z.shape[1]) + room), order="F"), np.isnan(z)
         found[:, first:] = 0
-        for start, ramp, origin, sign in zip(count(0, z.shape[1]), self.ramps, *self.origins()):
+        for start, ramp, origin, sign in self._steps:
             part = z.clip(*ramp, out=found[:, start : start + z.shape[1]])
-            part -= origin
-            part *= sign
+            if sign < 0:
+                np.subtract(origin, part, out=part)
+            elif origin.any():
+                part -= origin
             np.copyto(part, 0, where=gaps)
         return found
 

@@ -44,11 +44,11 @@ class Sums:
         width = self.one + 1 + targets.shape[1]
         self.products, by_word = np.zeros((width, width)), np.zeros((1 + count, width))
         # These rows stay in the cache. Columns a power of two apart would compete for the same places in it.
-        step = max(2**15 // width, 2000) // 16 * 16 + 8
+        step = max(2**16 // width, 2000) // 16 * 16 + 8
         for rows in (slice(first, first + step) for first in range(0, len(share), step)):
             a = np.empty((len(root := np.sqrt(share[rows])), width), order="F")
-            a[:, : self.one], a[:, self.one], a[:, self.one + 1 :] = dense(rows), 1, targets[rows]
-            a *= root[:, None]
+            np.multiply(dense(rows), root[:, None], out=a[:, : self.one])
+            a[:, self.one], a[:, self.one + 1 :] = root, root[:, None] * targets[rows]
             self.products += a.T @ a
             if count:
                 _add_by_word(a.T, root, 1 + words[rows].astype(np.int32), by_word)
