@@ -17,6 +17,7 @@ from ..data.cells import keys, spelt
 from ..data.inputs import Arrays, Inputs
 from ..data.reading import Reading, frame_columns
 from ..data.records import as_inputs
+from ..data.spellings import distinct_codes
 from ..data.tables import INSTANT, Table
 
 # %% ../../nbs/training/10a_ranks.ipynb #a29926b2
@@ -53,7 +54,7 @@ class _Scale:
         found = [table.data.T]
         for values, codes, words in zip(table.data.T, table.codes.T, self.words):
             if words:
-                used, places = np.unique(codes, return_inverse=True)
+                places, used = distinct_codes(codes)
                 folded = np.array(keys([table.words[code] if code >= 0 else "" for code in used]), object)
                 matches = (np.array(words, object)[:, None] == folded)[:, places]
                 found.append(np.where(np.isnan(values) & (codes < 0), np.nan, matches))
